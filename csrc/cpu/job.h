@@ -1,0 +1,72 @@
+// How a CPU kernel is called. Every thread enters with the same job and claims items until none is left.
+// An item's result does not depend on who claims it, so neither does the kernel's.
+#pragma once
+
+#include "cpu/lanes.h"
+#include "tables.h"
+
+namespace halfstep {
+
+struct Job {
+  const void* args;
+  i64 items;
+  i64 next_item;
+};
+
+#define HS_KERNEL(name, Args)                                                                        \
+  static void name##_item(const Args& args, i64 item);                                               \
+  extern "C" __attribute__((visibility("default"))) void name(Job* job) {                            \
+    for (i64 item; (item = __atomic_fetch_add(&job->next_item, 1, __ATOMIC_RELAXED)) < job->items;) { \
+      name##_item(*static_cast<const Args*>(job->args), item);                                       \
+    }                                                                                                \
+  }                                                                                                  \
+  __attribute__((flatten)) static void name##_item(const Args& args, i64 item)
+
+// The hardware prefetcher stops at every page, and keeps too few lines in flight for one core.
+#ifndef HS_AHEAD
+#define HS_AHEAD 1024
+#endif
+#ifndef HS_HINT
+#define HS_HINT 3
+#endif
+template <class T>
+HS_INLINE void prefetch_ahead(const T* block) {
+  HS_UNROLL
+  for (int line = 0; line < kBlockSize * kBytes<T>; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<u64>(block) + HS_AHEAD * kBytes<T> + line), 0, HS_HINT);
+  }
+}
+
+// Short and strided blocks go through a contiguous, zero-padded copy.
+template <class T>
+__attribute__((noinline)) void gather(T* block, const char* data, const i64* layout, i64 first, int count) {
+  if (count < kBlockSize) __builtin_memset(block, 0, kBlockSize * sizeof(T));
+  if (!layout) return copy_bytes(block, data + first * sizeof(T), count * sizeof(T));
+  for (int i = 0; i < count; ++i) block[i] = read<T>(data + offset_of(layout, first + i) * sizeof(T));
+}
+
+template <class T>
+__attribute__((noinline)) void scatter(const T* block, char* data, const i64* layout, i64 first, int count) {
+  if (!layout) return copy_bytes(data + first * sizeof(T), block, count * sizeof(T));
+  for (int i = 0; i < count; ++i) write(data + offset_of(layout, first + i) * sizeof(T), block[i]);
+}
+
+// The block where it lies, if it is whole and contiguous, or else its copy in `spare`.
+template <class T>
+HS_INLINE T* open_block(T* spare, char* data, const i64* layout, i64 first, int count) {
+  if (__builtin_expect(layout || count < kBlockSize, 0)) {
+    gather(spare, data, layout, first, count);
+    return spare;
+  }
+  T* block = reinterpret_cast<T*>(data) + first;
+  prefetch_ahead(block);
+  return block;
+}
+
+HS_INLINE double sum_chunks(const double* partials, const Span& span, int width, int column) {
+  double sum = 0;
+  for (i64 chunk = 0; chunk < span.chunks; ++chunk) sum += partials[(span.first_chunk + chunk) * width + column];
+  return sum;
+}
+
+}  // namespace halfstep

@@ -1,0 +1,98 @@
+// The CPU's kernels over plain lists of tensors: the gradient norm, and copy-cast-scale.
+#include "cpu/job.h"
+#include "formats/floats.h"
+#include "lists.h"
+#include "verdict.h"
+
+namespace halfstep {
+
+template <class T>
+HS_INLINE double square_sum(const ListChunk& chunk, char* data) {
+  // Short runs of fp32 additions, gathered in fp64, keep the sum accurate at any length.
+  constexpr int kRunLength = 16 * kBlockSize, kChains = 4;
+  T spare[kBlockSize];
+  double total = 0;
+  for (i64 run = chunk.begin; run < chunk.end; run += kRunLength) {
+    Real sums[kChains] = {};
+    for (i64 first = run; first < lesser(run + kRunLength, chunk.end); first += kBlockSize) {
+      const T* block = open_block(spare, data, chunk.row.source_layout, first, lesser(kBlockSize, chunk.end - first));
+      for (int offset = 0; offset < kBlockSize; offset += kChains * kLanes) {
+        HS_UNROLL
+        for (int chain = 0; chain < kChains; ++chain) {
+          const Real x = load(block + offset + chain * kLanes);
+          sums[chain] += x * x;
+        }
+      }
+    }
+    total += lane_sum(sums[0] + sums[1] + (sums[2] + sums[3]));
+  }
+  if (is_finite(total)) return total;
+
+  // A finite gradient's square may overflow fp32. Shrinking it first tells that from a true overflow.
+  total = 0;
+  for (i64 first = chunk.begin; first < chunk.end && is_finite(total); first += kBlockSize) {
+    const T* block = open_block(spare, data, chunk.row.source_layout, first, lesser(kBlockSize, chunk.end - first));
+    Real sum = {};
+    HS_UNROLL_RUN
+    for (int offset = 0; offset < kBlockSize; offset += kLanes) {
+      const Real x = load(block + offset) * kShrink;
+      sum += x * x;
+    }
+    total += lane_sum(sum) * kUnshrinkSquare;
+  }
+  return total;
+}
+
+HS_KERNEL(measure, MeasureArgs) {
+  const ListChunk chunk(args.list, item);
+  with_dtype(chunk.row.source_dtype, [&](auto type) {
+    args.partials[item] = square_sum<decltype(type)>(chunk, args.list.addresses[chunk.index]);
+  });
+}
+
+HS_KERNEL(conclude, MeasureArgs) {
+  double total = 0;
+  i64 first_bad = kNoTensor;
+  for (i64 row = 0; row < args.list.row_count; ++row) {
+    const Span& span = args.list.rows[row].span;
+    const double sum = args.sums[span.index] = sum_chunks(args.partials, span, 1, 0);
+    total += sum;
+    if (!is_finite(sum)) first_bad = lesser(first_bad, span.index);
+  }
+  if (args.factor) decide(args, total, first_bad);
+}
+
+// Returns whether every stored value is finite.
+template <class From, class To>
+HS_INLINE bool copy_chunk(const ListChunk& chunk, char* source, char* destination, float factor) {
+  From spare_source[kBlockSize];
+  To spare_destination[kBlockSize];
+  Real poison = {};
+  for (i64 first = chunk.begin; first < chunk.end; first += kBlockSize) {
+    const int count = lesser(kBlockSize, chunk.end - first);
+    const From* from = open_block(spare_source, source, chunk.row.source_layout, first, count);
+    To* to = open_block(spare_destination, destination, chunk.row.destination_layout, first, count);
+    HS_UNROLL_RUN
+    for (int offset = 0; offset < kBlockSize; offset += kLanes) {
+      const Real x = load(from + offset) * factor;
+      store(to + offset, x);
+      poison = real_of(bits_of(poison) | bits_of(nearest(to, x) * 0.0f));
+    }
+    if (to == spare_destination) scatter(to, destination, chunk.row.destination_layout, first, count);
+  }
+  return is_finite(lane_sum(poison));
+}
+
+HS_KERNEL(copy, CopyArgs) {
+  const ListChunk chunk(args.list, item);
+  char *source = args.list.addresses[chunk.index], *destination = args.list.addresses[args.list.row_count + chunk.index];
+  with_dtype(chunk.row.source_dtype, [&](auto from) {
+    with_dtype(chunk.row.destination_dtype, [&](auto to) {
+      const bool finite = copy_chunk<decltype(from), decltype(to)>(chunk, source, destination, args.factor.get());
+      float one = 1;
+      if (!finite && args.found_inf) __atomic_store(args.found_inf, &one, __ATOMIC_RELAXED);
+    });
+  });
+}
+
+}  // namespace halfstep

@@ -1,0 +1,116 @@
+// The CUDA kernels over plain lists of tensors: the gradient norm, copy-cast-scale, and the table upload.
+#include "cuda/packs.cuh"
+#include "cuda/reduce.cuh"
+#include "formats/floats.h"
+#include "lists.h"
+#include "verdict.h"
+
+namespace halfstep {
+
+// Packs that each thread has in flight at once.
+constexpr int kInFlight = 4;
+
+// Calls body(pack, first element, count) for this thread's share of a chunk's source.
+template <class T, int Length, class Body>
+HS_INLINE void for_each_source_pack(const ListChunk& chunk, const char* data, Body&& body) {
+  constexpr int kStride = kThreads * Length;
+  const i64* layout = chunk.row.source_layout;
+  i64 first = chunk.begin + threadIdx.x * Length;
+  if (Pack<T, Length>::is_direct(data, layout, first)) {
+    for (; first + (kInFlight - 1) * kStride + Length <= chunk.end; first += kInFlight * kStride) {
+      Pack<T, Length> packs[kInFlight];
+      HS_UNROLL
+      for (int i = 0; i < kInFlight; ++i) packs[i].load_words(data, first + i * kStride);
+      HS_UNROLL
+      for (int i = 0; i < kInFlight; ++i) body(packs[i], first + i * kStride, Length);
+    }
+  }
+  for (; first < chunk.end; first += kStride) {
+    const int count = pack_count<Length>(chunk.end - first);
+    Pack<T, Length> pack;
+    pack.load(data, layout, first, count);
+    body(pack, first, count);
+  }
+}
+
+// A thread adds at most a few hundred squares in fp32; everything beyond that is summed in fp64.
+template <class T>
+HS_INLINE float square_sum(const ListChunk& chunk, const char* data, float factor) {
+  constexpr int kLength = 16 / sizeof(T);
+  float total = 0;
+  for_each_source_pack<T, kLength>(chunk, data, [&](const Pack<T, kLength>& pack, i64, int) {
+    float sum = 0;
+    HS_UNROLL
+    for (int i = 0; i < kLength; ++i) {
+      const float x = load(pack.values + i) * factor;
+      sum += x * x;
+    }
+    total += sum;
+  });
+  return total;
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) measure(const MeasureArgs args) {
+  const ListChunk chunk(args.list, blockIdx.x);
+  const char* data = args.list.addresses[chunk.index];
+  double sum;
+  with_dtype(chunk.row.source_dtype, [&](auto type) {
+    sum = square_sum<decltype(type)>(chunk, data, 1);
+    // A finite gradient's square may overflow fp32. Shrinking it first tells that from a true overflow.
+    if (!is_finite(sum)) sum = square_sum<decltype(type)>(chunk, data, kShrink) * kUnshrinkSquare;
+  });
+  sum = reduce_threads(sum, Add{});
+  if (threadIdx.x == 0) args.partials[blockIdx.x] = sum;
+}
+
+// A single thread block, in which each warp sums one tensor at a time.
+extern "C" __global__ void __launch_bounds__(kThreads) conclude(const MeasureArgs args) {
+  const int lane = threadIdx.x % kWarpSize;
+  double total = 0;
+  i64 first_bad = kNoTensor;
+  for (i64 row = threadIdx.x / kWarpSize; row < args.list.row_count; row += kThreads / kWarpSize) {
+    const Span span = args.list.rows[row].span;
+    const double sum = reduce_warp(sum_chunks(args.partials, span, 1, 0, lane, kWarpSize), Add{});
+    if (lane != 0) continue;
+    args.sums[span.index] = sum;
+    total += sum;
+    if (!is_finite(sum)) first_bad = lesser(first_bad, span.index);
+  }
+  total = reduce_threads(total, Add{});
+  first_bad = reduce_threads(first_bad, [](i64 a, i64 b) { return lesser(a, b); });
+  if (threadIdx.x == 0 && args.factor) decide(args, total, first_bad);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) copy(const CopyArgs args) {
+  const ListChunk chunk(args.list, blockIdx.x);
+  const char* source = args.list.addresses[chunk.index];
+  char* destination = args.list.addresses[args.list.row_count + chunk.index];
+  const float factor = args.factor.get();
+  bool finite = true;
+  with_dtype(chunk.row.source_dtype, [&](auto from) {
+    with_dtype(chunk.row.destination_dtype, [&](auto to) {
+      using From = decltype(from);
+      using To = decltype(to);
+      constexpr int kLength = sizeof(From) + sizeof(To) == 8 ? 4 : kPackSize;
+      for_each_source_pack<From, kLength>(chunk, source, [&](const Pack<From, kLength>& in, i64 first, int count) {
+        Pack<To, kLength> out;
+        HS_UNROLL
+        for (int i = 0; i < kLength; ++i) {
+          store(out.values + i, load(in.values + i) * factor);
+          finite &= abs(load(out.values + i)) <= kLargestFloat;
+        }
+        out.store(destination, chunk.row.destination_layout, first, count);
+      });
+    });
+  });
+  // Every writer stores the same value, so their order does not matter.
+  if (!finite && args.found_inf) *args.found_inf = 1;
+}
+
+// Tables reach the device as kernel parameters. Unlike a copy from the host, that never waits, needs no
+// pinned memory, and is recorded whole by a CUDA graph.
+extern "C" __global__ void __launch_bounds__(kThreads) upload(const __grid_constant__ UploadArgs args) {
+  for (int i = threadIdx.x; i < args.count; i += kThreads) args.destination[i] = args.words[i];
+}
+
+}  // namespace halfstep

@@ -1,0 +1,58 @@
+// Loading and rounding fp32, bf16 and fp16. Include a platform's lanes header first.
+#pragma once
+
+namespace halfstep {
+
+constexpr u32 kSignBit = 0x80000000;
+constexpr u32 kExponentBits = 0x7f800000;
+
+HS_INLINE Bits bits_of(Real x) { return bit_cast<Bits>(x); }
+HS_INLINE Real real_of(Bits x) { return bit_cast<Real>(x); }
+HS_INLINE Real abs(Real x) { return real_of(bits_of(x) & ~kSignBit); }
+HS_INLINE Real sign(Real x) { return x > 0.0f ? splat(1) : x < 0.0f ? splat(-1) : x; }
+HS_INLINE Real finite_or_zero(Real x) { return abs(x) <= kLargestFloat ? x : splat(0); }
+
+// Adds to a float's bit pattern. A NaN becomes the plain quiet one, as a carry would turn it into a number.
+HS_INLINE Bits add_to_bits(Real x, Bits amount) { return x == x ? bits_of(x) + amount : Bits{} + 0x7fc00000; }
+
+// Sixteen random bits per lane, in the low half. Rounding goes away from zero when they carry.
+struct Dither {
+  Bits bits;
+
+  HS_INLINE Real uniform() const { return to_real(bit_cast<Ints>(bits)) * 0x1p-16f; }
+};
+
+HS_INLINE Real load(const float* from) { return read<Real>(from); }
+HS_INLINE Real load(const bf16* from) { return real_of(load_integer(reinterpret_cast<const u16*>(from)) << 16); }
+HS_INLINE Real load(const fp16* from) { return from_half(read<Shorts>(from)); }
+
+// The nearest value that the pointer's type can hold, ties to even.
+HS_INLINE Real nearest(const float*, Real x) { return x; }
+HS_INLINE Real nearest(const bf16*, Real x) {
+  return real_of(add_to_bits(x, 0x7fff + (bits_of(x) >> 16 & 1)) & 0xffff0000);
+}
+HS_INLINE Real nearest(const fp16*, Real x) { return from_half(to_half_nearest(x)); }
+
+HS_INLINE void store(float* to, Real x) { write(to, x); }
+HS_INLINE void store(bf16* to, Real x) { store_low16(to, bits_of(nearest(to, x)) >> 16); }
+HS_INLINE void store(fp16* to, Real x) { write(to, to_half_nearest(x)); }
+
+HS_INLINE void store_dithered(float* to, Real x, Dither) { write(to, x); }
+HS_INLINE void store_dithered(bf16* to, Real x, Dither dither) { store_low16(to, add_to_bits(x, dither.bits) >> 16); }
+HS_INLINE void store_dithered(fp16* to, Real x, Dither dither) {
+  // The dither is added as a number, not as bits, so that subnormals are unbiased too.
+  const Real binade = min(max(real_of(bits_of(x) & kExponentBits), splat(0x1p-14f)), splat(0x1p15f));
+  const Real ulps = to_real(bit_cast<Ints>(dither.bits >> 3)) * 0x1p-23f;
+  write(to, to_half_toward_zero(x + real_of(bits_of(binade) | (bits_of(x) & kSignBit)) * ulps));
+}
+
+template <bool Stochastic, class T>
+HS_INLINE void store_rounded(T* to, Real x, Dither dither) {
+  if constexpr (Stochastic) {
+    store_dithered(to, x, dither);
+  } else {
+    store(to, x);
+  }
+}
+
+}  // namespace halfstep

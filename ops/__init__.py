@@ -1,0 +1,1 @@
+"""The Python side of the kernels: the build cache, tensor tables, formats and the three backends."""

@@ -1,0 +1,92 @@
+"""Chooses between the kernels and the portable backend."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from halfstep.ops import abi, guard
+from halfstep.ops.errors import KernelError, warn_once
+from halfstep.ops.layout import is_addressable
+from halfstep.ops.rule import Hyper
+from halfstep.ops.runtimes.base import Runtime
+from halfstep.ops.runtimes.cpu import CpuRuntime, chosen_path
+from halfstep.ops.runtimes.cuda import CudaRuntime
+from halfstep.ops.runtimes.driver import Driver
+from halfstep.ops.target import Variant
+from halfstep.registry import ConfigError, describe_unknown
+
+BACKENDS = ("auto", "fused", "portable")
+
+# Why each kernel tried so far cannot be used, or None if it can.
+_failures: dict[tuple[str, str, Variant | None], str | None] = {}
+
+
+def checked_backend(backend: str) -> str:
+    if backend not in BACKENDS:
+        raise ConfigError(describe_unknown("backend", backend, BACKENDS))
+    return backend
+
+
+def runtime_for(device: torch.device) -> Runtime:
+    if device.type == "cpu":
+        return _cpu_runtime(chosen_path())
+    if device.type == "cuda":
+        return _cuda_runtime(device)
+    raise KernelError(f"There are no kernels for {device.type} devices.")
+
+
+def select(backend: str, tensors: Sequence[Tensor], update: tuple[Variant, Hyper] | None = None) -> Runtime | None:
+    """The runtime whose kernels will take these tensors and this update, or None for the portable backend."""
+    if backend == "portable":
+        return None
+    try:
+        return _checked_runtime(tensors, update)
+    except KernelError as error:
+        if backend == "fused":
+            raise
+        warn_once(f"halfstep is using its slower portable backend. {error}")
+        return None
+
+
+def _checked_runtime(tensors: Sequence[Tensor], update: tuple[Variant, Hyper] | None) -> Runtime:
+    runtime = runtime_for(tensors[0].device)
+    for tensor in tensors:
+        if tensor.dtype not in abi.DTYPE_CODES:
+            raise KernelError(f"There are no kernels for {tensor.dtype}.")
+        if tensor.device != runtime.device:
+            raise KernelError("There are no kernels that work across devices.")
+        if not is_addressable(tensor):
+            raise KernelError(f"The kernels cannot address the values of this {type(tensor).__name__}.")
+    if update is not None and update[0].rule.source is None:
+        raise KernelError("This optimizer's rule has no C++ source.")
+    _check_once(runtime, None, lambda: guard.check_lists(runtime))
+    if update is not None:
+        _check_once(runtime, update[0], lambda: guard.check_update(runtime, *update))
+    return runtime
+
+
+def _check_once(runtime: Runtime, variant: Variant | None, check: Callable[[], None]) -> None:
+    key = (runtime.name, runtime.kind, variant)
+    if key not in _failures:
+        if runtime.is_capturing():
+            raise RuntimeError("Take one warm-up step before capturing a CUDA graph.")
+        try:
+            with torch.no_grad():
+                check()
+            _failures[key] = None
+        except KernelError as error:
+            _failures[key] = str(error)
+    if _failures[key] is not None:
+        raise KernelError(_failures[key])
+
+
+_cpu_runtime = functools.cache(CpuRuntime)
+
+
+@functools.cache
+def _cuda_runtime(device: torch.device) -> Runtime:
+    return CudaRuntime(Driver(device))

@@ -1,0 +1,74 @@
+"""Copy, cast, multiply and check a list of tensors in one pass."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.ops import backends
+from halfstep.ops.layout import overlaps_itself, roaming_fingerprint
+from halfstep.ops.lists import TensorList
+from halfstep.ops.portable.lists import copy_scaled
+from halfstep.ops.runtimes.base import Runtime
+
+
+class TensorCopier:
+    """Keeps its tables from call to call, so use one for each list.
+
+    A destination may be its own source, but must not overlap any other tensor of the call.
+    """
+
+    def __init__(self, backend: str = "auto") -> None:
+        self._backend = backends.checked_backend(backend)
+        self._known: list[Any] = []
+        self._lists: list[TensorList] = []
+        self._portable: list[int] = []
+
+    def __reduce__(self) -> tuple[type[TensorCopier], tuple[str]]:
+        return TensorCopier, (self._backend,)
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        sources: Sequence[Tensor],
+        destinations: Sequence[Tensor],
+        factor: float | Tensor = 1.0,
+        found_inf: Tensor | None = None,
+    ) -> None:
+        """Sets `found_inf`, an fp32 scalar, to 1 if any value stored is not finite."""
+        known = [len(sources), roaming_fingerprint([*sources, *destinations])]
+        if known != self._known:
+            self._plan(sources, destinations)
+            self._known = known
+        for tensors in self._lists:
+            flag, device = found_inf, tensors.runtime.device
+            if flag is not None and (flag.device, flag.dtype) != (device, torch.float32):
+                flag = torch.zeros((), dtype=torch.float32, device=device)
+            tensors.point_at([side[index] for side in (sources, destinations) for index in tensors.indices])
+            tensors.copy(factor, flag)
+            if found_inf is not None and flag is not None and flag is not found_inf:
+                found_inf.masked_fill_(flag.bool().to(found_inf.device), 1)
+        for index in self._portable:
+            copy_scaled(sources[index], destinations[index], factor, found_inf)
+        torch.autograd.graph.increment_version(destinations)
+
+    def _plan(self, sources: Sequence[Tensor], destinations: Sequence[Tensor]) -> None:
+        shares: dict[Runtime | None, dict[int, Tensor]] = defaultdict(dict)
+        for index, (source, destination) in enumerate(zip(sources, destinations, strict=True)):
+            if source.numel() != destination.numel():
+                raise ValueError(
+                    f"Tensor {index} has {source.numel()} elements, its destination {destination.numel()}."
+                )
+            if overlaps_itself(destination):
+                raise ValueError(f"Destination {index} has elements that share memory, as after expand().")
+            shares[backends.select(self._backend, [source, destination])][index] = source
+        self._portable = list(shares.pop(None, ()))
+        self._lists = [
+            TensorList(runtime, share, 0, [destinations[index] for index in share])
+            for runtime, share in shares.items()
+            if runtime
+        ]

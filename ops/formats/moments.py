@@ -1,0 +1,109 @@
+"""How a moment is held: as plain floats, or as narrow codes with one scale for each block of a row.
+
+All tensors here are matrices of whole rows, or of one row's whole blocks.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from halfstep.ops.abi import BLOCK_SIZE
+from halfstep.ops.formats.rounding import CPP_FLOATS, cpp_bool, narrow, uniform, widen
+
+# Smaller blocks are scaled as if they were this large, so that the scale's inverse stays finite.
+_SMALLEST_PEAK = 2.0**-100
+
+
+def blocks_in(length: int) -> int:
+    return -(-length // BLOCK_SIZE)
+
+
+@dataclass(frozen=True)
+class MomentFormat:
+    """Plain floats."""
+
+    key: str
+    dtype: torch.dtype
+    squared: bool
+    stochastic: bool = False
+    scaled: ClassVar[bool] = False
+
+    @property
+    def scale_key(self) -> str:
+        return f"{self.key}_block_scale"
+
+    def cpp_type(self) -> str:
+        return f"PlainMoment<{CPP_FLOATS[self.dtype]}, {cpp_bool(self.squared)}, {cpp_bool(self.stochastic)}>"
+
+    def decode(self, stored: Tensor, scales: Any) -> Tensor:
+        return widen(stored)
+
+    def encode(self, value: Tensor, dither: Tensor | None = None) -> tuple[Tensor, Any]:
+        return narrow(value, self.dtype, dither), None
+
+
+class ScaledMoment(MomentFormat):
+    """Holds value / scale, and a squared moment by its root. A positive root never rounds to zero."""
+
+    scaled = True
+
+    def decode(self, stored: Tensor, scales: Tensor) -> Tensor:
+        value = self._expand(stored.float()) * _per_element(scales, stored.shape[1])
+        return value * value if self.squared else value
+
+    def encode(self, value: Tensor, dither: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        value = value.sqrt() if self.squared else value
+        value = torch.where(value.abs() < torch.inf, value, 0)
+        rows, length = value.shape
+        padded = torch.nn.functional.pad(value.abs(), (0, -length % BLOCK_SIZE))
+        scales = self._scale_for(padded.reshape(rows, blocks_in(length), BLOCK_SIZE).amax(2).clamp(min=_SMALLEST_PEAK))
+        codes = self._compress(value / _per_element(scales, length), dither)
+        return (torch.where(value > 0, codes, 0) if self.squared else codes).to(self.dtype), scales
+
+    def _scale_for(self, peaks: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _compress(self, ratio: Tensor, dither: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def _expand(self, codes: Tensor) -> Tensor:
+        return codes
+
+
+class HalfMoment(ScaledMoment):
+    def cpp_type(self) -> str:
+        return f"HalfMoment<{cpp_bool(self.squared)}, {cpp_bool(self.stochastic)}>"
+
+    def _scale_for(self, peaks: Tensor) -> Tensor:
+        return torch.exp2(peaks.log2().floor() - 14)
+
+    def _compress(self, ratio: Tensor, dither: Tensor | None) -> Tensor:
+        return narrow(ratio.clamp(min=2.0**-24) if self.squared else ratio, torch.float16, dither)
+
+
+class ByteMoment(ScaledMoment):
+    """Code q stands for q |q| scale. csrc/formats/moments.h explains the two ways of rounding."""
+
+    def cpp_type(self) -> str:
+        return f"{'Squared' if self.squared else 'Signed'}ByteMoment<{cpp_bool(self.stochastic)}>"
+
+    def _scale_for(self, peaks: Tensor) -> Tensor:
+        return peaks / torch.iinfo(self.dtype).max ** 2
+
+    def _compress(self, ratio: Tensor, dither: Tensor | None) -> Tensor:
+        u = 0.5 if dither is None else uniform(dither)
+        square = ratio.clamp(min=1) if self.squared else (ratio.abs() + (u * u - u)).clamp(min=0)
+        codes = (square.sqrt() + u).clamp(max=torch.iinfo(self.dtype).max).floor()
+        return torch.where(ratio < 0, -codes, codes)
+
+    def _expand(self, codes: Tensor) -> Tensor:
+        return codes * codes.abs()
+
+
+def _per_element(scales: Tensor, length: int) -> Tensor:
+    rows, blocks = scales.shape
+    return scales.unsqueeze(2).expand(rows, blocks, BLOCK_SIZE).reshape(rows, blocks * BLOCK_SIZE)[:, :length]

@@ -1,0 +1,37 @@
+"""The random bits of csrc/formats/noise.h, in int32 arithmetic that wraps as the kernels' does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_STRIDE = 0x9E3779B9
+
+
+def noise_key(seed: int, step: Tensor) -> Tensor:
+    x = step.to(torch.int32).reshape(1) * _wrapped(_STRIDE) + _wrapped(seed)
+    x = _fold(x, 16) * 0x21F0AAAD
+    return _fold(_fold(x, 15) * 0x735A2D97, 15)
+
+
+class Noise:
+    """Two independent sets of 16 random bits for each of some consecutive elements."""
+
+    def __init__(self, key: Tensor, first_element: int, shape: Sequence[int]) -> None:
+        elements = torch.arange(math.prod(shape), dtype=torch.int32, device=key.device).reshape(shape)
+        counter = elements * _wrapped(_STRIDE) + (key + _wrapped(first_element * _STRIDE))
+        self._mixed = _fold(counter, 15) * 0x735A2D97
+
+    def bits(self, squared: bool = False) -> Tensor:
+        return (self._mixed >> 16 if squared else self._mixed) & 0xFFFF
+
+
+def _fold(x: Tensor, shift: int) -> Tensor:
+    return x ^ (x >> shift & (1 << 32 - shift) - 1)
+
+
+def _wrapped(value: int) -> int:
+    return (value + 2**31) % 2**32 - 2**31

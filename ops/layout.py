@@ -1,0 +1,86 @@
+"""Where a tensor's elements lie in memory, and a quick way to tell whether that has changed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor
+
+_dtype, _nbytes = attrgetter("dtype"), attrgetter("nbytes")
+
+
+def layout_of(tensor: Tensor) -> tuple[int, ...]:
+    """The words that `offset_of` in csrc/tables.h reads. Empty for a contiguous tensor."""
+    if tensor.is_contiguous():
+        return ()
+    dims: list[list[int]] = []
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if dims and stride == dims[-1][0] * dims[-1][1]:
+            dims[-1][0] *= size
+        elif size != 1:
+            dims.append([size, stride])
+    return (len(dims), *(word for dim in dims for word in dim))
+
+
+def rows_of(shape: Sequence[int]) -> tuple[int, int]:
+    """The number of rows and their length. A row is one index of dimension 0; a vector is one row."""
+    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
+
+
+def extent_of(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two elements may share an address, as in an expanded tensor."""
+    if tensor.is_contiguous():
+        return False
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def is_addressable(tensor: Tensor) -> bool:
+    """Whether its values are simply the bytes at `data_ptr()`, which is not so for wrappers and lazy negations."""
+    try:
+        return not tensor.is_neg() and (tensor.numel() == 0 or tensor.data_ptr() != 0)
+    except RuntimeError:
+        return False
+
+
+def is_released(tensor: Tensor) -> bool:
+    """Whether someone has shrunk its storage, as offloading does."""
+    if tensor.device.type not in ("cpu", "cuda") or tensor.numel() == 0:
+        return False
+    return tensor.untyped_storage().nbytes() < tensor.storage_offset() * tensor.itemsize + extent_of(tensor)
+
+
+def addresses_of(tensors: Sequence[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
+
+
+def fingerprint(tensors: Sequence[Tensor]) -> list[Any]:
+    """All that a table records about some tensors, addresses and devices aside.
+
+    This runs at every step, so its loops stay in C.
+    """
+    contiguous = list(map(Tensor.is_contiguous, tensors))
+    strided = []
+    if not all(contiguous):
+        strided = [(t.shape, t.stride(), t.is_neg()) for t, plain in zip(tensors, contiguous, strict=True) if not plain]
+    return [list(map(_dtype, tensors)), list(map(_nbytes, tensors)), contiguous, strided]
+
+
+def roaming_fingerprint(tensors: Sequence[Tensor]) -> list[Any]:
+    """The same for tensors that may move at every step, as gradients do, so that an address vouches for nothing."""
+    return [fingerprint(tensors), list(map(type, tensors)), list(map(Tensor.get_device, tensors))]

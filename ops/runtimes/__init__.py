@@ -1,0 +1,1 @@
+"""Compiling, caching and launching kernels, on the CPU and on NVIDIA GPUs."""

@@ -1,0 +1,52 @@
+"""The kernel sources, and the small header that specialises them for one rule and one set of formats."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+from halfstep.ops.abi import MAX_MOMENTS
+from halfstep.ops.formats.rounding import CPP_FLOATS, cpp_bool
+from halfstep.ops.target import Variant
+
+CSRC = Path(__file__).parents[2] / "csrc"
+CONFIG_HEADER = "kernel_config.h"
+
+
+class Program(NamedTuple):
+    """One translation unit: csrc/cpu/NAME.cpp or csrc/cuda/NAME.cu."""
+
+    name: str
+    config: str = ""
+
+    def files(self) -> dict[str, str]:
+        """Every file that it may include, by its path under csrc."""
+        return {**source_files(), CONFIG_HEADER: self.config}
+
+
+LISTS = Program("lists")
+
+
+@functools.cache
+def source_files() -> dict[str, str]:
+    paths = sorted(path for path in CSRC.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh"))
+    return {path.relative_to(CSRC).as_posix(): path.read_text(encoding="utf-8") for path in paths}
+
+
+def update_program(variant: Variant) -> Program:
+    rule, storage, grad_dtype = variant
+    moments = [moment.cpp_type() for moment in storage.moments]
+    moments += ["NoMoment"] * (MAX_MOMENTS - len(moments))
+    layerwise = rule.layer_factor is not None
+    lines = [
+        f"struct Hyper {{ double {', '.join(('lr', *rule.hyperparameters))}; }};",
+        rule.source or "",
+        "" if rule.cpp_type == "Rule" else f"using Rule = {rule.cpp_type};",
+        f"#define HS_LAYERWISE {int(layerwise)}",
+        f"constexpr bool kLayerwise = {cpp_bool(layerwise)};",
+        f"using Grad = {CPP_FLOATS[grad_dtype]};",
+        f"using Weight = {storage.weight.cpp_type()};",
+        *(f"using Moment{number} = {moment};" for number, moment in enumerate(moments)),
+    ]
+    return Program("update", "\n".join(lines) + "\n")

@@ -1,0 +1,31 @@
+"""The optimizers and their registry. Importing an optimizer's module registers it."""
+
+from halfstep.optimizers.adamw import AdamW
+from halfstep.optimizers.anyprecision import AnyPrecisionAdamW
+from halfstep.optimizers.base import FusedOptimizer
+from halfstep.optimizers.fairseq_adam import FairseqAdam
+from halfstep.optimizers.footprint import state_bytes
+from halfstep.optimizers.jukebox_adam import JukeboxAdam
+from halfstep.optimizers.lamb import LAMB
+from halfstep.optimizers.registration import (
+    OPTIMIZERS,
+    FusedConfig,
+    OptimizerConfig,
+    build_optimizer,
+    register_optimizer,
+)
+
+__all__ = [
+    "LAMB",
+    "OPTIMIZERS",
+    "AdamW",
+    "AnyPrecisionAdamW",
+    "FairseqAdam",
+    "FusedConfig",
+    "FusedOptimizer",
+    "JukeboxAdam",
+    "OptimizerConfig",
+    "build_optimizer",
+    "register_optimizer",
+    "state_bytes",
+]

@@ -1,0 +1,69 @@
+"""torch's AdamW."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from halfstep.ops.formats.rounding import cpp_bool
+from halfstep.ops.rule import Hyper, Rule, bias_correction
+from halfstep.optimizers import adam_family as adam
+from halfstep.optimizers.base import FusedOptimizer
+from halfstep.optimizers.options import Group, parse_flag
+from halfstep.optimizers.registration import register_optimizer
+from halfstep.registry import ConfigError
+
+
+@dataclass
+class AdamWConfig(adam.AdamFamilyConfig):
+    weight_decay: float = 0.01
+    amsgrad: bool = False
+    maximize: bool = False
+
+
+@register_optimizer("adamw", dataclass=AdamWConfig)
+class AdamW(FusedOptimizer):
+    """The rule and the arguments of `torch.optim.AdamW`:
+
+        p <- p (1 - lr wd) - (lr / c1) m / (sqrt(v / c2) + eps)        c = 1 - b^t
+
+    `foreach`, `capturable` and `fused` are accepted and change nothing. `options` are those of `FusedOptimizer`.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Tensor = 1e-3,
+        betas: Any = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Any,
+    ) -> None:
+        if differentiable:
+            raise ConfigError("differentiable=True needs torch.optim.AdamW: autograd cannot see into a kernel.")
+        flags = {"amsgrad": parse_flag("amsgrad", amsgrad), "maximize": parse_flag("maximize", maximize)}
+        super().__init__(params, {**adam.adam_defaults(lr, betas, eps, weight_decay), **flags}, **options)
+
+    def rule(self, group: Group) -> Rule:
+        return adamw_rule(group["amsgrad"], group["maximize"])
+
+
+@functools.cache
+def adamw_rule(amsgrad: bool, maximize: bool) -> Rule:
+    def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
+        second = adam.advance(h, -grad if maximize else grad, moments)
+        denominator = second.sqrt() + h.eps * bias_correction(h.beta2, step).sqrt()
+        return -h.lr * h.weight_decay * weight - adam.corrected_lr(h, step) * (moments[0] / denominator)
+
+    cpp_type = f"AdamW<{cpp_bool(amsgrad)}, {cpp_bool(maximize)}>"
+    return Rule(adam.moments_of(amsgrad), adam.HYPERPARAMETERS, delta, adam.SOURCE, cpp_type)

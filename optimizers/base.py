@@ -1,0 +1,293 @@
+"""What all of halfstep's optimizers share. A subclass adds only its defaults and its rule."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halfstep.ops.formats.storage import Storage
+from halfstep.ops.rule import Rule
+from halfstep.ops.sharding import as_part_of, local_part, placed_like
+from halfstep.ops.target import Variant
+from halfstep.ops.verdict import StepResult
+from halfstep.optimizers import callers, saved_state
+from halfstep.optimizers.formats import Recipe, check_weights_option
+from halfstep.optimizers.options import CHOICES, Group, clip_norm_of, hyper_of, parse_group, parse_option
+from halfstep.optimizers.parameters import check_parameters, parameters_of
+from halfstep.optimizers.planner import Planner, choose_runtime, settle_state
+from halfstep.optimizers.state import State, read_moment, write_moment
+from halfstep.registry import ConfigError, UnknownOptionError, describe_unknown
+
+_OPTIONS = {
+    "moments": "fp32",
+    "weights": "auto",
+    "rounding": "stochastic",
+    "backend": "auto",
+    "max_grad_norm": None,
+    "seed": 0,
+}
+
+
+class FusedOptimizer(Optimizer):
+    """Unscales, clips, skips and updates in one step, with the rule that `rule(group)` returns.
+
+    `defaults` are the rule's hyperparameters. The `options` are common to all, and but for `max_grad_norm` may
+    differ between groups:
+
+        moments        "fp32", "bf16", "fp16" or "int8"
+        weights        "auto", "native", "master", "split16", "split8" or "kahan"
+        rounding       "stochastic" or "nearest"
+        backend        "auto", "fused" or "portable"
+        max_grad_norm  clips the norm of all gradients together; None or 0 does not
+        seed           of stochastic rounding; give every replica the same
+    """
+
+    # What a checkpoint does not overrule: its state is converted to these.
+    _built_options: ClassVar[tuple[str, ...]] = tuple(CHOICES)
+    last_step: StepResult
+
+    def __init__(self, params: Any, defaults: Mapping[str, Any], **options: Any) -> None:
+        known = {**_OPTIONS, **defaults}
+        for name in options.keys() - known.keys():
+            raise UnknownOptionError(describe_unknown(f"{type(self).__name__} option", name, known))
+        settings = {name: parse_option(name, options.get(name, default), default) for name, default in known.items()}
+        self._planner = Planner()
+        self._inside_zero = callers.inside_zero()
+        super().__init__(params, {**settings, **saved_state.BOOKKEEPING})
+        for weights in {self._recipe(group).weights for group in self.param_groups} if not self._inside_zero else ():
+            alike = [group for group in self.param_groups if self._recipe(group).weights == weights]
+            check_weights_option(weights, parameters_of(alike))
+        device = next((param.device for param in parameters_of(self.param_groups)), torch.device("cpu"))
+        self.last_step = StepResult.unmeasured(device)
+
+    def rule(self, group: Group) -> Rule:
+        """The group's rule. It is asked for at every step, so it must be cheap and equal to the last one."""
+        raise NotImplementedError(f"{type(self).__name__} must define rule(group).")
+
+    def add_param_group(self, param_group: Group) -> None:
+        if not isinstance(param_group, dict):
+            raise TypeError(f"A parameter group must be a dict, not {type(param_group).__name__}.")
+        if self.param_groups:
+            param_group.setdefault("max_grad_norm", self.param_groups[0]["max_grad_norm"])
+        parse_group(param_group, self.defaults)
+        first = len(parameters_of(self.param_groups))
+        super().add_param_group(param_group)
+        try:
+            check_parameters(self.param_groups, dict(enumerate(param_group["params"], start=first)))
+            recipe = self._recipe(param_group)
+            hyper_of(param_group, recipe.rule)
+            for param in param_group["params"]:
+                recipe.storage_for(param)
+            if self.max_grad_norm and self._inside_zero:
+                raise callers.zero_refusal("max_grad_norm")
+        except ConfigError:
+            self.param_groups.pop()
+            raise
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None, scale: float | Tensor | None = None) -> Any:
+        """One update. Any `scale` divides the gradients and checks them. `.grad` is never changed.
+
+        With a scale or `max_grad_norm`, a gradient that is not finite skips the step: see `last_step`.
+        """
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        if not self.state and callers.inside_state_initialisation():
+            self._make_state()
+            return loss
+        with torch.no_grad():
+            scale, max_norm = self._combined_scale(scale), self.max_grad_norm
+            if self._inside_zero and (max_norm or scale is not None):
+                raise callers.zero_refusal("max_grad_norm" if max_norm else "the overflow check of a scale")
+            recipes = list(map(self._recipe, self.param_groups))
+            hypers = [hyper_of(group, recipe.rule) for group, recipe in zip(self.param_groups, recipes, strict=True)]
+            self.last_step = self._planner.step(self.param_groups, self.state, recipes, hypers, scale, max_norm)
+        return loss
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return clip_norm_of(self.param_groups)
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        for settings in (self.defaults, *self.param_groups):
+            settings["max_grad_norm"] = parse_option("max_grad_norm", value)
+
+    @property
+    def backend(self) -> str:
+        """ "cpu", "cuda" or "portable", or several joined by "+". Asking compiles the kernels."""
+        names = set()
+        for _, param, group, recipe in self._trained():
+            variant = Variant(recipe.rule, recipe.storage_for(param), getattr(param, "grad_dtype", None) or param.dtype)
+            runtime = choose_runtime(group, variant, hyper_of(group, recipe.rule), param)
+            names.add("portable" if runtime is None else runtime.name)
+        return "+".join(sorted(names))
+
+    def prepare(self) -> str:
+        """Allocates the state and compiles the kernels now, as the first step would. Returns `backend`."""
+        self._make_state()
+        return self.backend
+
+    def bytes_per_param(self) -> float:
+        """Of weights, gradients and state on this rank, once every trainable parameter has been stepped."""
+        total = count = 0
+        for _, param, _, recipe in self._trained():
+            local = local_part(param)
+            tensors = recipe.storage_for(param).tensors(local.shape).values()
+            total += 2 * local.nbytes + sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors)
+            count += local.numel()
+        return total / max(count, 1)
+
+    @torch.no_grad()
+    def full_precision(self, param: Tensor) -> Tensor:
+        """A copy of the weight in fp32, low bits included."""
+        state, storage = self._state_of(param, create=False)
+        weight = local_part(param).detach()
+        if state and storage.weight.key:
+            weight = storage.weight.decode(weight, local_part(state[storage.weight.key]))
+        return as_part_of(weight.to(torch.promote_types(param.dtype, torch.float32), copy=True), param, param.shape)
+
+    @torch.no_grad()
+    def set_full_precision(self, param: Tensor, value: Tensor) -> None:
+        """Sets the weight, and its low bits as far as the format has room for them."""
+        if value.shape != param.shape:
+            raise ValueError(f"Expected a value of shape {tuple(param.shape)}, not {tuple(value.shape)}.")
+        state, storage = self._state_of(param, create=param.requires_grad)
+        wide = local_part(placed_like(value, param)).to(param.device, torch.promote_types(param.dtype, torch.float32))
+        weight, extra = storage.weight.encode(wide)
+        if state and storage.weight.key:
+            local_part(state[storage.weight.key]).copy_(extra)
+        local_part(param).copy_(weight)
+
+    @torch.no_grad()
+    def reset_moments(self) -> None:
+        """Sets the moments and step counts to zero. The weights keep their low bits."""
+        for index, param, _, recipe in self._trained():
+            if self.state.get(param):
+                state = settle_state(self.state, self.param_groups, index, param, recipe)
+                storage = recipe.storage_for(param)
+                for key in {"step", *storage.tensors(())} - {storage.weight.key}:
+                    state[key].zero_()
+
+    @torch.no_grad()
+    def average_params(self, group: dist.ProcessGroup | None = None) -> None:
+        """Replaces each moment by its mean over the replicas in `group`. The name is fairseq's."""
+        ranks = dist.get_world_size(group)
+        for index, param, _, recipe in self._trained():
+            state = settle_state(self.state, self.param_groups, index, param, recipe)
+            for form in recipe.storage_for(param).moments:
+                mean = read_moment(state, form).contiguous().div_(ranks)
+                dist.all_reduce(mean, group=group)
+                write_moment(state, form, mean)
+
+    def state_dict(self) -> dict[str, Any]:
+        # Before the users' own hooks, which may restructure the result.
+        with self.register_state_dict_post_hook(lambda _, state_dict: saved_state.stamp(state_dict), prepend=True):
+            return super().state_dict()
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads halfstep's state in any format, or that of torch, fairseq, Jukebox, AnyPrecision or apex.
+
+        The state is converted to this optimizer's formats. If `weights` differs, load the model first.
+        """
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = hook(self, shallow := dict(state_dict)) or shallow
+        saved_state.check_outline(state_dict, self.param_groups)
+        groups = [
+            saved_state.merged_group(saved, current, self.defaults, self._built_options)
+            for saved, current in zip(state_dict["param_groups"], self.param_groups, strict=True)
+        ]
+        clip_norm_of(groups)
+        state = saved_state.loaded_state(state_dict, groups, list(map(self._recipe, groups)))
+        # In place, because wrappers and schedulers hold on to these objects.
+        for current, group in zip(self.param_groups, groups, strict=True):
+            current.update(group)
+        self.state.clear()
+        self.state.update(state)
+        self._planner = Planner()
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    @torch.no_grad()
+    def export_state_dict(self) -> dict[str, Any]:
+        """The moments in fp32, as `torch.optim.AdamW` loads them. `full_precision` has the weights' low bits."""
+        ours = {"params", *_OPTIONS, *self._built_options, *saved_state.BOOKKEEPING}
+        states: dict[int, State] = {}
+        groups, first = [], 0
+        for group in self.param_groups:
+            recipe, indices = self._recipe(group), range(first, first + len(group["params"]))
+            for index, param in zip(indices, group["params"], strict=True):
+                if self.state.get(param):
+                    state = settle_state(self.state, self.param_groups, index, param, recipe)
+                    states[index] = saved_state.torch_state(state, param, recipe)
+            groups.append({**{key: value for key, value in group.items() if key not in ours}, "params": list(indices)})
+            first = indices.stop
+        return {"state": states, "param_groups": groups}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # torch keeps only the defaults, state and groups. A scheduler's wrapper of `step` is bound to the original.
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("step", "_planner") and not name.startswith("_optimizer_")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.state = defaultdict(dict, self.state)
+        self._planner = Planner()
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Asks GradScaler to leave unscaling to us. Frameworks lose features to this, so only where it is needed."""
+        return bool(self.max_grad_norm) or any(p.dtype == torch.float16 for p in parameters_of(self.param_groups))
+
+    def _combined_scale(self, scale: float | Tensor | None) -> float | Tensor | None:
+        if isinstance(scale, Tensor):
+            if scale.numel() != 1:
+                raise ValueError(f"scale must have one element, not {scale.numel()}.")
+        elif scale is not None and scale <= 0:
+            raise ValueError(f"scale must be positive, not {scale!r}.")
+        # GradScaler sets these two for the length of its call.
+        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        if grad_scale is not None:
+            scale = grad_scale if scale is None else grad_scale * scale
+        if isinstance(found_inf, Tensor):
+            scale = torch.where(local_part(found_inf) > 0, math.nan, 1.0 if scale is None else scale)
+        return scale
+
+    def _recipe(self, group: Group) -> Recipe:
+        rule = self.rule(group)
+        return Recipe(rule, (group["moments"],) * len(rule.moments), group["weights"], group["rounding"])
+
+    def _members(self) -> Iterator[tuple[int, Tensor, Group, Recipe]]:
+        index = 0
+        for group in self.param_groups:
+            recipe = self._recipe(group)
+            for param in group["params"]:
+                yield index, param, group, recipe
+                index += 1
+
+    def _trained(self) -> Iterator[tuple[int, Tensor, Group, Recipe]]:
+        return (m for m in self._members() if m[1].requires_grad or m[1].grad is not None or self.state.get(m[1]))
+
+    @torch.no_grad()
+    def _make_state(self) -> None:
+        for index, param, _, recipe in self._trained():
+            settle_state(self.state, self.param_groups, index, param, recipe)
+
+    def _state_of(self, param: Tensor, create: bool) -> tuple[State | None, Storage]:
+        for index, member, _, recipe in self._members():
+            if member is param:
+                wanted = create or self.state.get(param)
+                state = settle_state(self.state, self.param_groups, index, param, recipe) if wanted else None
+                return state, recipe.storage_for(param)
+        raise ValueError(f"This tensor of shape {tuple(param.shape)} is not one of the optimizer's parameters.")

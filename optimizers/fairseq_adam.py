@@ -1,0 +1,79 @@
+"""fairseq's Adam, and the presets that pin its backend."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from halfstep.ops.formats.rounding import cpp_bool
+from halfstep.ops.rule import Hyper, Rule
+from halfstep.optimizers import adam_family as adam
+from halfstep.optimizers.base import FusedOptimizer
+from halfstep.optimizers.options import Group, parse_flag
+from halfstep.optimizers.registration import register_optimizer
+from halfstep.registry import ConfigError
+
+
+@dataclass
+class FairseqAdamConfig(adam.AdamFamilyConfig):
+    amsgrad: bool = False
+
+
+@dataclass
+class _PresetConfig(FairseqAdamConfig):
+    def keywords(self) -> dict[str, Any]:
+        pinned = type(self).backend
+        if self.backend != pinned:
+            raise ConfigError(f"{self._name} is adam with backend={pinned}. For backend={self.backend}, use adam.")
+        return super().keywords()
+
+
+@dataclass
+class FusedAdamConfig(_PresetConfig):
+    backend: str = "fused"
+
+
+@dataclass
+class PortableAdamConfig(_PresetConfig):
+    backend: str = "portable"
+
+
+@register_optimizer("tpu_adam", dataclass=PortableAdamConfig)
+@register_optimizer("legacy_adam", dataclass=PortableAdamConfig)
+@register_optimizer("fused_adam", dataclass=FusedAdamConfig)
+@register_optimizer("adam", dataclass=FairseqAdamConfig)
+class FairseqAdam(FusedOptimizer):
+    """Adam with decoupled decay, in which eps is added before the bias correction:
+
+        p <- p (1 - lr wd) - a m / (sqrt(v) + eps)        a = lr sqrt(1 - b2^t) / (1 - b1^t)
+
+    `options` are those of `FusedOptimizer`.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Tensor = 1e-3,
+        betas: Any = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = {**adam.adam_defaults(lr, betas, eps, weight_decay), "amsgrad": parse_flag("amsgrad", amsgrad)}
+        super().__init__(params, defaults, **options)
+
+    def rule(self, group: Group) -> Rule:
+        return _rule(group["amsgrad"])
+
+
+@functools.cache
+def _rule(amsgrad: bool) -> Rule:
+    def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
+        denominator = adam.advance(h, grad, moments).sqrt() + h.eps
+        return -h.lr * h.weight_decay * weight - adam.corrected_lr(h, step) * (moments[0] / denominator)
+
+    return Rule(adam.moments_of(amsgrad), adam.HYPERPARAMETERS, delta, adam.SOURCE, f"FairseqAdam<{cpp_bool(amsgrad)}>")

@@ -1,0 +1,63 @@
+"""The Adam of OpenAI's Jukebox."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from halfstep.ops.formats.rounding import cpp_bool
+from halfstep.ops.rule import Hyper, Rule
+from halfstep.optimizers import adam_family as adam
+from halfstep.optimizers.base import FusedOptimizer
+from halfstep.optimizers.options import Group, parse_flag
+from halfstep.optimizers.registration import register_optimizer
+
+
+@dataclass
+class JukeboxAdamConfig(adam.AdamFamilyConfig):
+    bias_correction: bool = True
+    eps_inside_sqrt: bool = False
+
+
+@register_optimizer("jukebox_adam", dataclass=JukeboxAdamConfig)
+class JukeboxAdam(FusedOptimizer):
+    """Adam whose decay is scaled by the bias correction too:
+
+        p <- p - a (m / d + wd p)        a = lr sqrt(1 - b2^t) / (1 - b1^t)        d = sqrt(v) + eps
+
+    `eps_inside_sqrt` makes d = sqrt(v + eps). `options` are those of `FusedOptimizer`.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Tensor = 1e-3,
+        betas: Any = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        bias_correction: bool = True,
+        eps_inside_sqrt: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = adam.adam_defaults(lr, betas, eps, weight_decay)
+        defaults["bias_correction"] = parse_flag("bias_correction", bias_correction)
+        defaults["eps_inside_sqrt"] = parse_flag("eps_inside_sqrt", eps_inside_sqrt)
+        super().__init__(params, defaults, **options)
+
+    def rule(self, group: Group) -> Rule:
+        return _rule(group["bias_correction"], group["eps_inside_sqrt"])
+
+
+@functools.cache
+def _rule(bias_correction: bool, eps_inside_sqrt: bool) -> Rule:
+    def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
+        second = adam.advance(h, grad, moments)
+        denominator = (second + h.eps).sqrt() if eps_inside_sqrt else second.sqrt() + h.eps
+        step_size = adam.corrected_lr(h, step) if bias_correction else h.lr
+        return -step_size * (moments[0] / denominator + h.weight_decay * weight)
+
+    cpp_type = f"JukeboxAdam<{cpp_bool(bias_correction)}, {cpp_bool(eps_inside_sqrt)}>"
+    return Rule(adam.moments_of(), adam.HYPERPARAMETERS, delta, adam.SOURCE, cpp_type)

@@ -1,0 +1,142 @@
+"""Keeps a step's plan for as long as nothing that it records has changed."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.ops import backends
+from halfstep.ops.layout import addresses_of, fingerprint, roaming_fingerprint
+from halfstep.ops.measure import verdict_without_gradients
+from halfstep.ops.plan import StepPlan
+from halfstep.ops.rule import Hyper
+from halfstep.ops.runtimes.base import Runtime
+from halfstep.ops.sharding import first_element, is_placed_like, local_part, local_parts, placed_like
+from halfstep.ops.target import Target, Variant
+from halfstep.ops.verdict import StepResult
+from halfstep.optimizers.formats import Recipe
+from halfstep.optimizers.naming import describe_parameter
+from halfstep.optimizers.options import Group
+from halfstep.optimizers.parameters import check_step, parameters_of
+from halfstep.optimizers.state import State, StateError, converted, fits, new_state
+
+_grad = attrgetter("grad")
+_SEED_SPACING = 0x632BE5AB  # so that nearby seeds give different tensors different noise
+
+
+def settle_state(
+    states: dict[Tensor, State], groups: Sequence[Group], index: int, param: Tensor, recipe: Recipe
+) -> State:
+    """The parameter's state in the recipe's formats: made if it is missing, converted if someone has replaced it."""
+    storage, state = recipe.storage_for(param), states.get(param)
+    if state and fits(state, param, storage):
+        return state
+    if param.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("Take one warm-up step before capturing a CUDA graph: each replay would clear the state.")
+    try:
+        states[param] = converted(state, param, recipe.rule, storage) if state else new_state(param, storage)
+    except StateError as error:
+        raise ValueError(f"The state of {describe_parameter(groups, index)} {error}.") from None
+    return states[param]
+
+
+def choose_runtime(group: Group, variant: Variant, hyper: Hyper, *tensors: Tensor) -> Runtime | None:
+    backend = backends.checked_backend(group["backend"])
+    return backends.select(backend, list(map(local_part, tensors)), (variant, hyper))
+
+
+class Planner:
+    """Users and frameworks replace weights, gradients and state behind an optimizer's back, and a kernel would
+    write through the stale address. So every step compares all that the tables hold with the tensors as they are.
+    """
+
+    def __init__(self) -> None:
+        self._plan: StepPlan | None = None
+        self._outline: list[Any] = []
+        self._details: list[Any] = []
+        self._targets: list[Target] = []
+        self._params: list[Tensor] = []
+        self._owners: list[State] = []
+        self._keys: list[str] = []
+        self._addressed: list[bool] = []
+
+    def step(
+        self,
+        groups: Sequence[Group],
+        states: dict[Tensor, State],
+        recipes: Sequence[Recipe],
+        hypers: Sequence[Hyper],
+        scale: float | Tensor | None,
+        max_norm: float | None,
+    ) -> StepResult:
+        params = parameters_of(groups)
+        grads = {index: grad for index, grad in enumerate(map(_grad, params)) if grad is not None}
+        if not grads:
+            device = params[0].device if params else torch.device("cpu")
+            measured = scale is not None or max_norm
+            return verdict_without_gradients(device, scale) if measured else StepResult.unmeasured(device)
+        if set(map(type, grads.values())) != {Tensor}:
+            grads = {i: g if is_placed_like(g, params[i]) else placed_like(g, params[i]) for i, g in grads.items()}
+        parts = local_parts(list(grads.values()))
+        settings = [(len(group["params"]), group["backend"], group["seed"]) for group in groups]
+        outline = [list(map(id, params)), list(grads), recipes, settings]
+
+        if self._plan is None or outline != self._outline or self._changed(states, parts):
+            self._plan = None
+            check_step(groups, {index: params[index] for index in grads})
+            self._plan = self._build(groups, states, recipes, hypers, grads)
+            self._outline, self._details = outline, self._observe(states, parts)
+        result = self._plan.run(dict(zip(grads, parts, strict=True)), hypers, scale, max_norm)
+        torch.autograd.graph.increment_version(self._params)
+        return result
+
+    def _changed(self, states: dict[Tensor, State], grads: list[Tensor]) -> bool:
+        try:
+            return self._observe(states, grads) != self._details
+        except (TypeError, RuntimeError):  # what was a dense tensor is now something else
+            return True
+
+    def _observe(self, states: dict[Tensor, State], grads: list[Tensor]) -> list[Any]:
+        tensors = local_parts([*self._params, *map(dict.get, self._owners, self._keys)])  # type: ignore[list-item]
+        return [
+            list(map(id, map(states.get, self._params))),
+            fingerprint(tensors),
+            addresses_of(list(itertools.compress(tensors, self._addressed))),
+            [tensor.device for tensor, addressed in zip(tensors, self._addressed, strict=True) if not addressed],
+            roaming_fingerprint(grads),
+        ]
+
+    def _build(
+        self,
+        groups: Sequence[Group],
+        states: dict[Tensor, State],
+        recipes: Sequence[Recipe],
+        hypers: Sequence[Hyper],
+        grads: dict[int, Tensor],
+    ) -> StepPlan:
+        members = [(number, param) for number, group in enumerate(groups) for param in group["params"]]
+        targets, runtimes = [], []
+        for index, grad in grads.items():
+            number, param = members[index]
+            group, recipe = groups[number], recipes[number]
+            variant = Variant(recipe.rule, recipe.storage_for(param), grad.dtype)
+            runtimes.append(choose_runtime(group, variant, hypers[number], param, grad))
+            state = settle_state(states, groups, index, param, recipe)
+            seed = (group["seed"] * _SEED_SPACING + index) % 2**32
+            targets.append(Target(index, number, param, state, variant, seed, first_element(param)))
+
+        # The targets also keep the state's dicts alive, so that no new dict can take the id of an old one.
+        self._targets, self._params = targets, [target.param for target in targets]
+        entries = [
+            (target.state, key, runtime is not None)
+            for target, runtime in zip(targets, runtimes, strict=True)
+            for key in ("step", *target.variant.storage.tensors(()))
+        ]
+        self._owners, self._keys, addressed = map(list, zip(*entries, strict=True))
+        self._addressed = [runtime is not None for runtime in runtimes] + addressed
+        return StepPlan(targets, runtimes, grads, len(members))

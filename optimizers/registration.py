@@ -1,0 +1,59 @@
+"""The optimizer registry: config base classes, `register_optimizer` and `build_optimizer`."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from torch.optim import Optimizer
+
+from halfstep.optimizers.base import FusedOptimizer
+from halfstep.optimizers.options import parse_option
+from halfstep.registry import Config, ConfigError, Registry
+
+# A run sets these, so an optimizer's config need not have them.
+_RUN_SETTINGS = ("lr", "max_grad_norm", "seed")
+
+
+@dataclass
+class OptimizerConfig(Config):
+    """Extend this. Its fields become the constructor's keywords, and it adds none of its own."""
+
+
+@dataclass
+class FusedConfig(OptimizerConfig):
+    """The options of every `FusedOptimizer`."""
+
+    moments: str = "fp32"
+    weights: str = "auto"
+    rounding: str = "stochastic"
+    backend: str = "auto"
+
+
+OPTIMIZERS = Registry("optimizer", OptimizerConfig)
+register_optimizer = OPTIMIZERS.register
+
+
+def build_optimizer(config: Any, params: Any, **overrides: Any) -> Optimizer:
+    """The optimizer for a name, a config dataclass or a DictConfig.
+
+    `overrides` replace the config's fields. `lr`, `max_grad_norm` and `seed` go to the constructor.
+    """
+    entry = OPTIMIZERS.entry_for(config)
+    if isinstance(config, DictConfig):
+        config = OmegaConf.to_container(config, resolve=True)
+    if isinstance(config, Mapping):
+        config, overrides = entry.name, {**config, **overrides}
+    fields = {field.name for field in dataclasses.fields(entry.dataclass)} - {"lr"}
+    run = {name: overrides.pop(name) for name in _RUN_SETTINGS if name in overrides and name not in fields}
+    if "lr" in run:
+        run["lr"] = parse_option("lr", run["lr"])
+    if not issubclass(entry.cls, FusedOptimizer):
+        for name in run.keys() - inspect.signature(entry.cls).parameters.keys() - {"lr"}:
+            raise ConfigError(f"The optimizer {entry.name!r} takes no {name}. halfstep.MasterWeights can clip for it.")
+    _, settings = OPTIMIZERS.resolve(config, **overrides)
+    return entry.cls(params, **{**settings.keywords(), **run})

@@ -1,0 +1,32 @@
+"""Buffers with guard bytes on both sides, which are checked after every launch."""
+
+import ctypes
+import math
+import weakref
+
+import torch
+
+GUARD = b"\xff" * 64  # NaN in every float format, so that reading one spoils the result too
+_live = {}
+
+
+def guarded(shape, dtype, device="cpu"):
+    """An uninitialised tensor. Like its guards, it is full of NaN."""
+    size = math.prod(shape) * dtype.itemsize
+    whole = torch.full((size + 2 * len(GUARD),), GUARD[0], dtype=torch.uint8, device=device)
+    if whole.is_cpu:
+        start = whole.data_ptr()
+        _live[start] = (weakref.ref(whole.untyped_storage()), size)
+    return whole[len(GUARD) : len(GUARD) + size].view(dtype).view(tuple(shape)).data
+
+
+def check_guards(culprit):
+    for start, (reference, size) in list(_live.items()):
+        storage = reference()
+        if storage is None or storage.data_ptr() != start:
+            _live.pop(start, None)
+        elif (
+            not ctypes.string_at(start, len(GUARD)) == ctypes.string_at(start + len(GUARD) + size, len(GUARD)) == GUARD
+        ):
+            del _live[start]
+            raise AssertionError(f"{culprit} wrote outside a buffer of {size} bytes")
