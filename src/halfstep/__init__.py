@@ -1,5 +1,9 @@
 """Fused optimizers, loss scalers and gradient reduction for 16-bit training in PyTorch."""
 
+from halfstep.comm.bmuf import BMUF
+from halfstep.comm.ddp import register_16bit_hook
+from halfstep.comm.flat import flat_collective, flatten, scale_tensors, unflatten
+from halfstep.comm.reducer import GradReducer
 from halfstep.ops.errors import KernelError
 from halfstep.ops.rule import Moment, Rule
 from halfstep.optimizers import (
@@ -15,8 +19,10 @@ from halfstep.optimizers import (
     register_optimizer,
 )
 from halfstep.registry import ConfigError
+from halfstep.scalers import LossScaler, MasterWeights, ScalerConfig, build_scaler, register_scaler
 
 __all__ = [
+    "BMUF",
     "LAMB",
     "AdamW",
     "AnyPrecisionAdamW",
@@ -24,11 +30,22 @@ __all__ = [
     "FairseqAdam",
     "FusedConfig",
     "FusedOptimizer",
+    "GradReducer",
     "JukeboxAdam",
     "KernelError",
+    "LossScaler",
+    "MasterWeights",
     "Moment",
     "OptimizerConfig",
     "Rule",
+    "ScalerConfig",
     "build_optimizer",
+    "build_scaler",
+    "flat_collective",
+    "flatten",
+    "register_16bit_hook",
     "register_optimizer",
+    "register_scaler",
+    "scale_tensors",
+    "unflatten",
 ]
