@@ -18,8 +18,10 @@ from halfstep.optimizers import (
     build_optimizer,
     register_optimizer,
 )
+from halfstep.plugins import load_plugins
 from halfstep.registry import ConfigError
 from halfstep.scalers import LossScaler, MasterWeights, ScalerConfig, build_scaler, register_scaler
+from halfstep.training.tasks import Task, TaskConfig, register_task
 
 __all__ = [
     "BMUF",
@@ -39,13 +41,17 @@ __all__ = [
     "OptimizerConfig",
     "Rule",
     "ScalerConfig",
+    "Task",
+    "TaskConfig",
     "build_optimizer",
     "build_scaler",
     "flat_collective",
     "flatten",
+    "load_plugins",
     "register_16bit_hook",
     "register_optimizer",
     "register_scaler",
+    "register_task",
     "scale_tensors",
     "unflatten",
 ]

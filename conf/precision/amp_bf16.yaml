@@ -1,0 +1,3 @@
+# fp32 weights and gradients; matrix products in bf16.
+weights: float32
+autocast: bfloat16

@@ -1,0 +1,3 @@
+# Weights, activations and gradients in bf16.
+weights: bfloat16
+autocast: null

@@ -1,0 +1,3 @@
+# Everything in fp32.
+weights: float32
+autocast: null

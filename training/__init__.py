@@ -1,0 +1,1 @@
+"""The trainer: its loop, tasks, schedules, checkpoints and reports."""

@@ -1,0 +1,71 @@
+"""Runs a model in the chosen precision, at a usable speed on processors without 16-bit arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from halfstep.training.config import PrecisionConfig
+
+aten = torch.ops.aten
+_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
+_WIDENED = {*_PRODUCTS, _ATTENTION, _ATTENTION_BACKWARD}
+
+
+class WidenedMatmuls(TorchDispatchMode):
+    """Computes matrix products of `dtype` in fp32 and rounds the result back.
+
+    That is also what 16-bit hardware computes, so overflow and underflow happen as they would there.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in _WIDENED or args[0].dtype != self._dtype:
+            return func(*args, **kwargs)
+        result = func(*map(self._widen, args), **{key: self._widen(value) for key, value in kwargs.items()})
+        if func is _ATTENTION:
+            output, log_sum_exp = result  # the second is fp32 for any input
+            return output.to(self._dtype), log_sum_exp
+        if func is _ATTENTION_BACKWARD:
+            return tuple(grad.to(self._dtype) for grad in result)
+        return result.to(self._dtype)
+
+    def _widen(self, value: Any) -> Any:
+        return value.float() if isinstance(value, torch.Tensor) and value.dtype == self._dtype else value
+
+
+class Precision:
+    def __init__(self, config: PrecisionConfig, device: torch.device) -> None:
+        self.weights: torch.dtype = getattr(torch, config.weights)
+        self.arithmetic: torch.dtype = getattr(torch, config.autocast or config.weights)
+        self.widens_matmuls = device.type == "cpu" and not _cpu_multiplies(self.arithmetic)
+        self._autocasts = config.autocast is not None
+        self._device = device
+
+    def __str__(self) -> str:
+        text = f"{self.weights} weights" + (f", autocast to {self.arithmetic}" if self._autocasts else "")
+        return text.replace("torch.", "") + (", matmuls through fp32" if self.widens_matmuls else "")
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """For the forward pass."""
+        return torch.autocast(self._device.type, self.arithmetic) if self._autocasts else nullcontext()
+
+    def matmuls(self) -> AbstractContextManager[Any]:
+        """For both passes."""
+        return WidenedMatmuls(self.arithmetic) if self.widens_matmuls else nullcontext()
+
+
+def _cpu_multiplies(dtype: torch.dtype) -> bool:
+    probe = {torch.bfloat16: "_is_avx512_bf16_supported", torch.float16: "_is_amx_fp16_supported"}.get(dtype)
+    # The probes are private to torch. Should one vanish, the way through fp32 is still right.
+    return probe is None or getattr(torch.cpu, probe, lambda: False)()

@@ -1,0 +1,75 @@
+"""The processes that torchrun started, and the little they must agree on. One process is a group of one."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from halfstep.registry import ConfigError
+
+T = TypeVar("T")
+
+
+@contextmanager
+def process_group() -> Iterator[None]:
+    """Joins torchrun's ranks, once for all the jobs of a sweep. Without torchrun it does nothing."""
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ or is_distributed():
+        yield
+        return
+    # Host-side agreements always travel by gloo, so that they never wait for a GPU.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    os.environ["HALFSTEP_START_TIME"] = gather(time.strftime("%Y-%m-%d/%H-%M-%S"))[0]
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    return dist.get_rank() if is_distributed() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if is_distributed() else 1
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    values = [value] * count()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def gather_on_first(value: T) -> list[T]:
+    """Every rank's value on rank 0, and nothing on the others."""
+    values = [value] * count() if rank() == 0 else []
+    if count() > 1:
+        dist.gather_object(value, values or None)
+    return values
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """Raises on all ranks a refusal or file error that any one met, so that none is left waiting for it.
+
+    The block must hold no collective.
+    """
+    failure: Exception | None = None
+    try:
+        yield
+    except (ConfigError, OSError) as error:
+        failure = error
+    for reported in [failure, *gather(failure)]:
+        if reported is not None:
+            raise reported

@@ -1,0 +1,135 @@
+"""What a run tells its user: the console, the log file, metrics.jsonl, TensorBoard and summary.json."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from halfstep.registry import ConfigError
+from halfstep.training import ranks
+from halfstep.training.checkpoint_file import write_atomically
+from halfstep.training.config import CommonConfig
+
+log = logging.getLogger("halfstep")
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        with suppress(OSError):  # a closed pipe or a full disk must not keep the run from saving
+            tqdm.write(self.format(record), file=stream)
+            stream.flush()
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass  # on a full disk, the save that fails says so once
+
+
+@contextmanager
+def run_log(run_dir: Path) -> Iterator[None]:
+    """Sends the `halfstep` logger to the console and to train.log, from rank 0 only."""
+    handlers: list[logging.Handler] = [logging.NullHandler()]
+    if ranks.rank() == 0:
+        handlers = [_AboveTheBar(), _LogFile(run_dir / "train.log", encoding="utf-8")]
+        handlers[1].setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    previous = log.handlers, log.level, log.propagate
+    log.handlers, log.propagate = handlers, False
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.handlers, level, log.propagate = previous
+        log.setLevel(level)
+        for handler in handlers:
+            with suppress(OSError):
+                handler.close()
+
+
+def write_summary(run_dir: Path, summary: dict[str, Any]) -> None:
+    if ranks.rank() == 0:
+        text = json.dumps(_json_safe(summary), indent=2) + "\n"
+        write_atomically(run_dir / "summary.json", lambda stream: stream.write(text.encode()))
+
+
+class Metrics:
+    """Takes one row per step. Only rank 0 writes and draws."""
+
+    def __init__(self, run_dir: Path, config: CommonConfig, steps: int, updates: int, max_update: int) -> None:
+        self._path = run_dir / "metrics.jsonl"
+        self._active = ranks.rank() == 0
+        self._board = _open_tensorboard(run_dir, updates) if config.tensorboard and self._active else None
+        if self._active:
+            _drop_rows_after(self._path, steps)
+        # `disable=None` hides the bar where stderr is no terminal; plain lines then take its place.
+        hidden = True if config.no_progress_bar or not self._active else None
+        self._bar = tqdm(total=max_update, initial=updates, unit="update", disable=hidden, dynamic_ncols=True)
+
+    def write(self, rows: list[dict[str, Any]], updates: int) -> None:
+        if not self._active:
+            return
+        try:
+            with self._path.open("a", encoding="utf-8") as stream:
+                stream.writelines(json.dumps(_json_safe(row)) + "\n" for row in rows)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self._path)) from None
+        if self._board is not None:
+            for row in rows:
+                for key in row.keys() - {"step", "update"}:
+                    if math.isfinite(row[key]):
+                        self._board.add_scalar(key, row[key], row["update"])
+        self._show(rows, updates)
+
+    def close(self) -> None:
+        self._bar.close()
+        if self._board is not None:
+            self._board.close()
+
+    def _show(self, rows: list[dict[str, Any]], updates: int) -> None:
+        last, skipped = rows[-1], sum(row["skipped"] for row in rows)
+        parts = [f"loss {last['loss']:.3f}", f"lr {last['lr']:.2e}", f"norm {last['grad_norm']:.3g}"]
+        if last["loss_scale"] != 1:
+            parts.append(f"scale {last['loss_scale']:g}")
+        if "underflow" in last:
+            parts.append(f"underflow {last['underflow']:.2%}")
+        if skipped:
+            parts.append(f"skipped {skipped}")
+        if self._bar.disable:
+            log.info("update %d: %s", updates, ", ".join(parts))
+        else:
+            self._bar.set_postfix_str(", ".join(parts), refresh=False)
+            self._bar.update(updates - self._bar.n)
+
+
+def _open_tensorboard(run_dir: Path, updates: int) -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise ConfigError("common.tensorboard=true needs TensorBoard: pip install tensorboard") from None
+    return SummaryWriter(str(run_dir / "tensorboard"), purge_step=updates + 1)
+
+
+def _drop_rows_after(path: Path, steps: int) -> None:
+    """A killed run may have logged steps, or half a line, that its checkpoint lacks. They are about to run again."""
+    path.touch()
+    with path.open("rb+") as stream:
+        kept = 0
+        with suppress(ValueError, KeyError, TypeError):
+            for line in stream:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > steps:
+                    break
+                kept += len(line)
+        stream.truncate(kept)
+
+
+def _json_safe(row: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}

@@ -1,0 +1,64 @@
+"""What the trainer needs to know about a model and its data."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch.utils.data import default_collate
+
+from halfstep.registry import ClassT, Config, ConfigError, Registry
+
+
+class Samples(Protocol):
+    """A list, a tensor or a map-style torch Dataset."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+@dataclass
+class TaskConfig(Config):
+    """Base of a task's config. Its fields become the keywords of the task's constructor."""
+
+
+class Task(ABC):
+    """A model, its data and its loss. The trainer shuffles, batches, splits between ranks, casts and moves."""
+
+    #: Config keys that change the model but none of its shapes. A checkpoint with other values is refused.
+    model_keys: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def build_model(self) -> torch.nn.Module:
+        """The model in fp32. torch's generator has just been seeded."""
+
+    @abstractmethod
+    def load_data(self) -> tuple[Samples, Samples]:
+        """The training samples and the held-out ones."""
+
+    @abstractmethod
+    def loss(self, model: torch.nn.Module, batch: Any) -> torch.Tensor:
+        """The mean loss of a batch. `model` may be wrapped, so call it rather than its parts."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        """One batch: a tensor, or lists, tuples and dicts of tensors."""
+        return default_collate(samples)
+
+
+TASKS: Registry[TaskConfig] = Registry("task", TaskConfig)
+
+
+def register_task(name: str, dataclass: type[TaskConfig] | None = None) -> Callable[[ClassT], ClassT]:
+    """A class decorator that offers a `Task` to the trainer as `task=name`."""
+
+    def decorate(cls: ClassT) -> ClassT:
+        if not issubclass(cls, Task):
+            raise ConfigError(f"{cls.__qualname__}, registered as task {name!r}, must extend halfstep.Task.")
+        TASKS.register(name, dataclass)(cls)
+        return cls
+
+    return decorate
