@@ -37,6 +37,7 @@ struct Span {
 HS_INLINE i64 offset_of(const i64* layout, i64 element) {
   if (!layout) return element;
   i64 offset = 0;
+  HS_ROLLED
   for (i64 dim = 0; dim < layout[0]; ++dim) {
     const u64 size = layout[1 + 2 * dim];
     const u64 outer = u64(element) / size;

@@ -66,11 +66,11 @@ struct BlockGrid {
   HS_INLINE explicit BlockGrid(const UpdateRow& row)
       : row_length(row.row_length),
         per_row((row_length + kBlockSize - 1) / kBlockSize),
-        count(row_length == row.span.numel ? per_row : row.span.numel / row_length * per_row) {}
+        count(!kAnyScaled || row_length == row.span.numel ? per_row : row.span.numel / row_length * per_row) {}
 
   // Sets the block's first element and returns its length.
   HS_INLINE int locate(i64 block, i64& first) const {
-    const i64 row = count == per_row ? 0 : block / per_row, column = (block - row * per_row) * kBlockSize;
+    const i64 row = !kAnyScaled || count == per_row ? 0 : block / per_row, column = (block - row * per_row) * kBlockSize;
     first = row * row_length + column;
     return int(lesser(kBlockSize, row_length - column));
   }

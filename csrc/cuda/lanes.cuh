@@ -35,9 +35,9 @@ HS_INLINE Ints truncate(Real x) { return i32(x); }
 HS_INLINE Bits lane_numbers() { return 0; }
 
 HS_INLINE double sqrt(double x) { return __dsqrt_rn(x); }
-HS_INLINE Real sqrt(Real x) { return __fsqrt_rn(x); }
-HS_INLINE Real rough_sqrt(Real x) { return x * rsqrtf(x); }
-HS_INLINE Real fine_sqrt(Real x) { return __fsqrt_rn(x); }
+HS_INLINE Real sqrt(Real x) { return sqrtf(x); }
+HS_INLINE Real rough_sqrt(Real x) { return sqrtf(x); }
+HS_INLINE Real fine_sqrt(Real x) { return sqrtf(x); }
 // Both return b when either is NaN, as on the CPU.
 HS_INLINE Real max(Real a, Real b) { return a > b ? a : b; }
 HS_INLINE Real min(Real a, Real b) { return a < b ? a : b; }

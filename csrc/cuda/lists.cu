@@ -50,7 +50,7 @@ HS_INLINE float square_sum(const ListChunk& chunk, const char* data, float facto
   return total;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) measure(const MeasureArgs args) {
+extern "C" __global__ void __launch_bounds__(kThreads, 4) measure(const MeasureArgs args) {
   const ListChunk chunk(args.list, blockIdx.x);
   const char* data = args.list.addresses[chunk.index];
   double sum;
@@ -81,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) conclude(const MeasureArg
   if (threadIdx.x == 0 && args.factor) decide(args, total, first_bad);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) copy(const CopyArgs args) {
+extern "C" __global__ void __launch_bounds__(kThreads, 2) copy(const CopyArgs args) {
   const ListChunk chunk(args.list, blockIdx.x);
   const char* source = args.list.addresses[chunk.index];
   char* destination = args.list.addresses[args.list.row_count + chunk.index];

@@ -42,6 +42,7 @@ HS_INLINE void for_each_run(const UpdateArgs& args, const UpdateRow& row, i64 ch
   char* const data[kOperands] = {args.gradients[row.gradient_slot], row.data[1], row.data[2], row.data[3], row.data[4], row.data[5]};
   const int within = threadIdx.x % kThreadsPerBlock * kLength;
 
+  HS_ROLLED
   for (i64 warp_block = begin + threadIdx.x / kWarpSize * (kWarpSize / kThreadsPerBlock); warp_block < end;
        warp_block += kThreads / kThreadsPerBlock) {
     const i64 block = warp_block + threadIdx.x % kWarpSize / kThreadsPerBlock;

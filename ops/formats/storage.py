@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from halfstep.ops.abi import BLOCK_SIZE
 from halfstep.ops.formats.moments import MomentFormat, blocks_in
 from halfstep.ops.formats.weights import WeightFormat
 from halfstep.ops.layout import rows_of
@@ -37,9 +38,9 @@ class Storage:
         return tensors
 
     def grid(self, shape: Sequence[int]) -> tuple[int, int]:
-        """The rows that blocks must not cross, and their length. Without scales the whole tensor is one row."""
+        """The rows that blocks must not cross, and their length. Where none could, the tensor is one row."""
         rows, length = rows_of(shape)
-        return (rows, length) if self.scaled else (1, rows * length)
+        return (rows, length) if self.scaled and length % BLOCK_SIZE else (1, rows * length)
 
 
 def scale_shape(shape: Sequence[int]) -> tuple[int, int]:

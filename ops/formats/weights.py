@@ -24,7 +24,7 @@ class WeightFormat:
         return f"NativeWeight<{CPP_FLOATS[self.dtype]}, {cpp_bool(self.stochastic)}>"
 
     def decode(self, weight: Tensor, extra: Any) -> Tensor:
-        """The full value. Users may overwrite a weight at any time, so extra bits that cannot belong to it are dropped."""
+        """The full value. Users may overwrite a weight, so extra bits that cannot belong to it are dropped."""
         return widen(weight)
 
     def encode(self, value: Tensor, dither: Tensor | None = None) -> tuple[Tensor, Any]:

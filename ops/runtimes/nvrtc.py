@@ -10,7 +10,8 @@ from halfstep.ops.errors import KernelError
 from halfstep.ops.runtimes.cache import cached
 from halfstep.ops.runtimes.sources import Program
 
-_OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
+# Quotients and roots good to 2 ulps take a third of the instructions, which the narrow formats cannot spare.
+_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--prec-div=false", "--prec-sqrt=false")
 _INSTALL = "Install halfstep[cuda12] or halfstep[cuda13], whichever matches torch.version.cuda."
 
 

@@ -19,6 +19,7 @@ from halfstep.optimizers import (
     register_optimizer,
 )
 from halfstep.plugins import load_plugins
+from halfstep.optimizers.contract import check_optimizer
 from halfstep.registry import ConfigError
 from halfstep.scalers import LossScaler, MasterWeights, ScalerConfig, build_scaler, register_scaler
 from halfstep.training.tasks import Task, TaskConfig, register_task
@@ -44,6 +45,7 @@ __all__ = [
     "Task",
     "TaskConfig",
     "build_optimizer",
+    "check_optimizer",
     "build_scaler",
     "flat_collective",
     "flatten",

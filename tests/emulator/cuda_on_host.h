@@ -31,8 +31,7 @@ T __shfl_xor_sync(unsigned, T value, int distance) {
 }
 
 inline double __dsqrt_rn(double x) { return __builtin_sqrt(x); }
-inline float __fsqrt_rn(float x) { return __builtin_sqrtf(x); }
-inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
+extern "C" float sqrtf(float x);
 
 // The three conversions that are inline PTX on a GPU.
 namespace halfstep {

@@ -30,9 +30,9 @@ void (*entry)(const void*);
 const void* parameters;
 const char* fault;
 
-[[noreturn]] __attribute__((noinline)) void jump(void** target) { __builtin_longjmp(target, 1); }
+[[noreturn]] __attribute__((noinline, noipa)) void jump(void** target) { __builtin_longjmp(target, 1); }
 
-__attribute__((noinline)) void switch_to(void** own, void** other) {
+__attribute__((noinline, noipa)) void switch_to(void** own, void** other) {
   if (!__builtin_setjmp(own)) jump(other);
 }
 
@@ -50,7 +50,7 @@ void fiber_main() {
 }
 
 // makecontext gives each fiber its stack. Later switches avoid swapcontext, which makes a system call.
-__attribute__((noinline)) void create_fiber() {
+__attribute__((noinline, noipa)) void create_fiber() {
   static ucontext_t context;
   getcontext(&context);
   context.uc_stack.ss_sp = malloc(kStackBytes);
