@@ -13,7 +13,7 @@ defaults:
 hydra:
   job:
     name: train
-  # Under torchrun, HALFSTEP_START_TIME is rank 0's clock, so that all ranks name the same folder.
+  # halfstep-train sets HALFSTEP_START_TIME: the same on all ranks, and different for runs that start together.
   run:
     dir: outputs/${oc.env:HALFSTEP_START_TIME,${now:%Y-%m-%d}/${now:%H-%M-%S}}
   sweep:

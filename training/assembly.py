@@ -34,7 +34,7 @@ class Run:
     device: torch.device
 
 
-def assemble(config: RunConfig, checkpoint: Path) -> Run:
+def assemble(config: RunConfig, checkpoint: Path, swept_keys: list[str]) -> Run:
     with ranks.failing_together():
         device = choose_device(config.common)
         precision = Precision(config.precision, device)
@@ -59,7 +59,7 @@ def assemble(config: RunConfig, checkpoint: Path) -> Run:
         raise ConfigError(f"Only some ranks can see {checkpoint}. Put checkpoint.save_dir on a shared file system.")
     with ranks.failing_together():
         if found[0]:
-            state.resume(checkpoint)
+            state.resume(checkpoint, swept_keys)
         elif config.checkpoint.finetune_from_model is not None:
             state.load_weights(Path(config.checkpoint.finetune_from_model).expanduser())
     launch_pending(device)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 
 import hydra
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
@@ -19,7 +21,9 @@ from halfstep.plugins import list_user_modules, load_plugins
 from halfstep.registry import ConfigError, describe_unknown
 from halfstep.training import ranks
 from halfstep.training.config import describe_omegaconf_error
-from halfstep.training.job import run_job
+from halfstep.training.job import SWEPT_KEYS, run_job
+
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^()\[\]]*[)\]])")
 
 
 def main() -> None:
@@ -32,10 +36,13 @@ def main() -> None:
         # A launcher's worker must import the user's classes to unpickle its job, before any of our code runs.
         import_path = [os.environ.get("PYTHONPATH"), *(str(path.parent) for path in list_user_modules(user_dir)[:1])]
         pythonpath = {"PYTHONPATH": os.pathsep.join(filter(None, import_path))} if user_dir else {}
-        with _environment(HYDRA_FULL_ERROR="1", **pythonpath), ranks.process_group():
+        with ranks.process_group():
             if ranks.rank() > 0:
                 logging.disable(logging.INFO)
-            hydra.main(config_path="pkg://halfstep.conf", config_name="config", version_base="1.3")(run_job)()
+            start_time = ranks.gather(datetime.now().strftime("%Y-%m-%d/%H-%M-%S-%f"))[0]
+            swept = {SWEPT_KEYS: " ".join(_swept_keys(sys.argv[1:]))}
+            with _environment(HYDRA_FULL_ERROR="1", HALFSTEP_START_TIME=start_time, **swept, **pythonpath):
+                hydra.main(config_path="pkg://halfstep.conf", config_name="config", version_base="1.3")(run_job)()
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     except Exception as error:
@@ -50,19 +57,23 @@ def main() -> None:
 def _quote_if_needed(argument: str, sweeps: bool) -> str:
     """Hydra's grammar rejects accents, brackets and more in a bare value, all of which are common in paths."""
     key, equals, value = argument.partition("=")
-    if argument.startswith("-") or not equals or _parses(argument):
+    if argument.startswith("-") or not equals or _parse(argument) is not None:
         return argument
-    choices = value.split(",") if sweeps else [value]
+    choices = _COMMA_OUTSIDE_BRACKETS.split(value) if sweeps else [value]
     quoted = ",".join(QuotedString(choice, quote=Quote.single).with_quotes() for choice in choices)
     return f"{key}={quoted}"
 
 
-def _parses(argument: str) -> bool:
+def _parse(argument: str) -> Override | None:
     try:
-        override = OverridesParser.create().parse_override(argument)
+        return OverridesParser.create().parse_override(argument)
     except HydraException:
-        return False
-    return override is not None
+        return None
+
+
+def _swept_keys(arguments: list[str]) -> list[str]:
+    overrides = filter(None, map(_parse, arguments))
+    return [override.key_or_group for override in overrides if override.is_sweep_override()]
 
 
 def _find_user_dir(arguments: list[str]) -> str | None:
@@ -89,6 +100,10 @@ def _explain(error: BaseException) -> str | None:
         return str(error).split("\nConfig search path:")[0].strip()
     if isinstance(error, ConfigError):
         return str(error)
+    if isinstance(error, OmegaConfBaseException):
+        return describe_omegaconf_error(error)
+    if isinstance(error, OSError) and error.errno is not None:
+        return f"{error}. hydra.run.dir and hydra.sweep.dir say where a run writes."
     if isinstance(error, yaml.YAMLError):
         return f"A config file is not valid YAML: {error}"
     return None

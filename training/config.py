@@ -48,7 +48,7 @@ class DatasetConfig:
 
 @dataclass
 class OptimizationConfig:
-    lr: Any = 3e-3  # a number, or a list with one number per epoch
+    lr: Any = 1e-3  # a number, or a list with one number per epoch
     max_update: int = 500
     update_freq: int = 1
     clip_norm: float | None = None
@@ -115,6 +115,12 @@ class RunConfig:
 ConfigStore.instance().store(name="halfstep_run", node=RunConfig)
 
 _GROUPS = ("task", "optimizer", "scaler", "lr_scheduler", "comm")
+_ELSEWHERE = {
+    "lr": "optimization.lr",
+    "optimizer.lr": "optimization.lr",
+    "lr_scheduler.lr": "optimization.lr",
+    "optimizer.max_grad_norm": "optimization.clip_norm",
+}
 
 
 def parse_config(composed: DictConfig) -> RunConfig:
@@ -137,6 +143,8 @@ def parse_config(composed: DictConfig) -> RunConfig:
 def describe_omegaconf_error(error: OmegaConfBaseException) -> str:
     fields = getattr(error.object_type, "__dataclass_fields__", None)
     if fields is not None and error.key is not None and error.key not in fields:
+        if error.full_key in _ELSEWHERE:
+            return f"Unknown key {error.full_key!r}. A run sets this as {_ELSEWHERE[error.full_key]}."
         prefix = str(error.full_key).removesuffix(str(error.key))
         return describe_unknown("key", error.full_key, [prefix + name for name in fields if name != "_name"])
     return f"Bad value for {error.full_key or 'the config'}: {str(error).splitlines()[0]}"

@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 import math
 import os
+import shlex
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from signal import Signals
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -27,13 +29,17 @@ from halfstep.training.signals import StopRequest
 
 log = logging.getLogger("halfstep")
 
+#: The environment variable in which the command line tells its jobs what it sweeps.
+SWEPT_KEYS = "HALFSTEP_SWEPT_KEYS"
+
 
 def run_job(composed: DictConfig) -> float:
     """Returns the validation loss. In a sweep, a job that diverges or is refused returns infinity."""
     hydra = HydraConfig.get()
     in_sweep = hydra.mode == RunMode.MULTIRUN
     run_dir = Path(ranks.gather(hydra.runtime.output_dir)[0])
-    job = Job(run_dir, str(hydra.sweep.subdir) if in_sweep else "")
+    swept_keys = [*os.environ.get(SWEPT_KEYS, "").split(), *(hydra.sweeper.get("params") or ())]
+    job = Job(run_dir, str(hydra.sweep.subdir), swept_keys) if in_sweep else Job(run_dir, "", [])
     with run_log(run_dir):
         try:
             job.train(composed)
@@ -43,23 +49,29 @@ def run_job(composed: DictConfig) -> float:
             job.end("diverged", str(error))
         except OSError as error:
             job.end("interrupted", f"{error}. The last good checkpoint, if there was one, is intact.")
-        except BaseException as error:
+        except KeyboardInterrupt:
+            job.end("interrupted", "Stopped at once, without saving.")
+            raise
+        except Exception as error:
             job.end("interrupted", f"{type(error).__name__}: {error}")
             raise
+    if job.signal is not None:
+        raise SystemExit(128 + job.signal)
     if job.status == "finished":
         return float(job.summary()["valid_loss"])
     if in_sweep and job.status != "interrupted":
         return math.inf  # Optuna would take NaN for a broken trial, and end the sweep
-    raise SystemExit(job.exit_code)
+    raise SystemExit(1)
 
 
 class Job:
-    def __init__(self, run_dir: Path, sweep_subdir: str) -> None:
+    def __init__(self, run_dir: Path, sweep_subdir: str, swept_keys: list[str]) -> None:
         self.status = "interrupted"
-        self.exit_code = 1
+        self.signal: Signals | None = None
         self._reason: str | None = "Still running, or killed."
         self._run_dir = run_dir
         self._sweep_subdir = sweep_subdir
+        self._swept_keys = swept_keys
         self._run: Run | None = None
 
     def train(self, composed: DictConfig) -> None:
@@ -73,7 +85,7 @@ class Job:
                 write_summary(self._run_dir, self.summary())
             _require_same_settings(config)
 
-            self._run = run = assemble(config, checkpoint)
+            self._run = run = assemble(config, checkpoint, self._swept_keys)
             describe(run)
             progress = run.state.progress
             with ranks.failing_together():
@@ -82,14 +94,15 @@ class Job:
                     self._run_dir, config.common, progress.steps, progress.updates, config.optimization.max_update
                 )
             with closing(metrics), StopRequest() as stop:
-                signal = Loop(run, metrics, checkpoint, stop).train()
+                Loop(run, metrics, checkpoint, stop).train()
+                # One that came during the last save must still end a sweep.
+                self.signal = next(filter(None, ranks.gather(stop.signal)), None)
 
-        if signal is None:
+        if self.signal is None or progress.updates >= config.optimization.max_update:
             self.end("finished", None)
             return
-        self.exit_code = 128 + signal
         advice = "" if config.checkpoint.no_save else f" To resume, add checkpoint.save_dir={self._resume_dir(config)}"
-        self.end("interrupted", f"Stopped by {signal.name} at update {progress.updates}.{advice}")
+        self.end("interrupted", f"Stopped by {self.signal.name} at update {progress.updates}.{advice}")
 
     def end(self, status: str, reason: str | None) -> None:
         self.status, self._reason = status, reason
@@ -127,12 +140,13 @@ class Job:
 
     def _resume_dir(self, config: RunConfig) -> str:
         """The `checkpoint.save_dir` that leads back to this job's checkpoint."""
-        return str(self._save_dir(config)).removesuffix(f"{os.sep}{self._sweep_subdir}")
+        return shlex.quote(str(self._save_dir(config)).removesuffix(f"{os.sep}{self._sweep_subdir}"))
 
 
 def _require_same_settings(config: RunConfig) -> None:
     shared = {key: value for key, value in vars(config).items() if key not in ("common", "checkpoint", "task")}
     shared.update(seed=config.common.seed, log_interval=config.common.log_interval)
+    shared.update(no_save=config.checkpoint.no_save, save_interval_updates=config.checkpoint.save_interval_updates)
     for rank, theirs in enumerate(everyone := ranks.gather(shared)):
         for key, value in theirs.items():
             if value != everyone[0][key]:

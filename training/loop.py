@@ -51,8 +51,8 @@ class Loop:
         self._stop = stop
         self._step_times_ms: list[float] = []
 
-    def train(self) -> Signals | None:
-        """Returns the signal that stopped it early, if any. Raises `FloatingPointError` if the run diverges."""
+    def train(self) -> None:
+        """Runs to the last update, or to a stop request. Raises `FloatingPointError` if the run diverges."""
         config, progress = self._config, self._state.progress
         if progress.updates >= config.optimization.max_update:
             self._validate()
@@ -78,8 +78,7 @@ class Loop:
             if due and not config.checkpoint.no_save:
                 self._state.save(self._checkpoint)
             if signal is not None:
-                return signal
-        return None
+                return
 
     def _is_due(self, interval: int) -> bool:
         updates = self._state.progress.updates

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -24,7 +23,6 @@ def process_group() -> Iterator[None]:
         return
     # Host-side agreements always travel by gloo, so that they never wait for a GPU.
     dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-    os.environ["HALFSTEP_START_TIME"] = gather(time.strftime("%Y-%m-%d/%H-%M-%S"))[0]
     try:
         yield
     finally:

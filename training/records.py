@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -36,7 +37,7 @@ class _LogFile(logging.FileHandler):
 
 @contextmanager
 def run_log(run_dir: Path) -> Iterator[None]:
-    """Sends the `halfstep` logger to the console and to train.log, from rank 0 only."""
+    """Sends warnings and the `halfstep` logger to the console and to train.log, from rank 0 only."""
     handlers: list[logging.Handler] = [logging.NullHandler()]
     if ranks.rank() == 0:
         handlers = [_AboveTheBar(), _LogFile(run_dir / "train.log", encoding="utf-8")]
@@ -44,9 +45,13 @@ def run_log(run_dir: Path) -> Iterator[None]:
     previous = log.handlers, log.level, log.propagate
     log.handlers, log.propagate = handlers, False
     log.setLevel(logging.INFO)
+    show_warning = warnings.showwarning
+    if ranks.rank() == 0:
+        warnings.showwarning = lambda message, *_, **__: log.warning("Warning: %s", message)
     try:
         yield
     finally:
+        warnings.showwarning = show_warning
         log.handlers, level, log.propagate = previous
         log.setLevel(level)
         for handler in handlers:

@@ -67,7 +67,7 @@ class TrainingState:
             if first:
                 write_checkpoint(path, contents)
 
-    def resume(self, path: Path) -> None:
+    def resume(self, path: Path, swept_keys: list[str]) -> None:
         saved = self._read(path)
         for what, value in self._requirements().items():
             if saved["requires"][what] != value:
@@ -75,21 +75,33 @@ class TrainingState:
                     f"Cannot resume from {path}: its {what} is {saved['requires'][what]}, and this run's is {value}. "
                     "To take only its weights, give it as checkpoint.finetune_from_model, with a new save_dir."
                 )
-        own = [saved, *saved["other_ranks"]][ranks.rank() if self.strategy.ranks_differ else 0]
         settings = dict(_flatten(dataclasses.asdict(self.config)))
+        changes = {
+            key: f"{key}, from {saved['settings'][key]} to {value}"
+            for key, value in settings.items()
+            if saved["settings"].get(key, value) != value
+        }
+        for key, change in changes.items():
+            # Jobs are numbered, so other values or another order would pass one job's result off as another's.
+            if any(f"{key}.".startswith(f"{swept.lstrip('+')}.") for swept in swept_keys):
+                raise ConfigError(
+                    f"{path} belongs to a job of another sweep: a swept setting differs ({change}). "
+                    "Sweep the same values in the same order, or use a new folder."
+                )
+        own = [saved, *saved["other_ranks"]][ranks.rank() if self.strategy.ranks_differ else 0]
         self._load_model(own["model"])
         try:
             self.updater.load_optimizer_state(self._sharded_optimizer_state(own["optimizer"]))
             self.strategy.load_state_dict(own["comm"])
-            if saved["settings"]["scaler._name"] == settings["scaler._name"]:
+            if "scaler._name" not in changes:
                 self.updater.scaler.load_state_dict(own["scaler"])
         except ValueError as error:
             raise ConfigError(f"Cannot resume from {path}: {error}") from None
         self.progress = Progress(**saved["progress"])
         log.info("Resumed from %s at update %d", path, self.progress.updates)
-        for key, value in settings.items():
-            if saved["settings"].get(key, value) != value:
-                log.info("Changed since the checkpoint: %s, from %s to %s", key, saved["settings"][key], value)
+        for key, change in changes.items():
+            if key != "checkpoint.save_dir":
+                log.info("Changed since the checkpoint: %s", change)
 
     def load_weights(self, path: Path) -> None:
         """Takes the weights, low bits included, and nothing else."""

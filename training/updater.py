@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from halfstep.ops.sharding import local_part
 from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, build_optimizer, state_bytes
+from halfstep.registry import ConfigError
 from halfstep.scalers import MasterWeights, build_scaler
 from halfstep.training.config import RunConfig
 
@@ -25,7 +26,7 @@ class Update:
 
 
 class Updater:
-    """The run's optimizer and scaler. An optimizer that is not fused gets `MasterWeights`, unless that is turned off."""
+    """The run's optimizer and scaler. By default, an optimizer that is not fused gets `MasterWeights`."""
 
     def __init__(self, model: nn.Module, config: RunConfig, device: torch.device) -> None:
         named = [(name, param) for name, param in model.named_parameters() if param.requires_grad]
@@ -37,18 +38,21 @@ class Updater:
         self._clip_outside: float | None = None
         lr, clip_norm = config.optimization.lr_by_epoch()[0], config.optimization.clip_norm
 
+        if getattr(settings, "lr", None) != getattr(entry.dataclass, "lr", None):
+            raise ConfigError("optimizer.lr has no effect. A run sets this as optimization.lr.")
+
         self.optimizer: Optimizer
         if issubclass(entry.cls, FusedOptimizer):
             options: dict[str, Any] = {} if clip_norm is None else {"max_grad_norm": clip_norm}
             if device.type == "xla" and config.optimizer.get("backend") == "auto":
                 options["backend"] = "portable"
-            self.optimizer = build_optimizer(config.optimizer, named, lr=lr, seed=config.common.seed, **options)
+            self.optimizer = _build(config.optimizer, named, lr=lr, seed=config.common.seed, **options)
         elif config.optimization.master_weights:
             self.optimizer = MasterWeights(
-                named, lambda groups: build_optimizer(config.optimizer, groups, lr=lr), max_grad_norm=clip_norm
+                named, lambda groups: _build(config.optimizer, groups, lr=lr), max_grad_norm=clip_norm
             )
         else:
-            self.optimizer = build_optimizer(config.optimizer, list(self.params.values()), lr=lr)
+            self.optimizer = _build(config.optimizer, list(self.params.values()), lr=lr)
             self._clip_outside = clip_norm
         self.is_fused = isinstance(self.optimizer, FusedOptimizer)
         if isinstance(self.optimizer, FusedOptimizer):
@@ -108,3 +112,13 @@ class Updater:
         self.optimizer.load_state_dict(state_dict)
         for group, settings in zip(self.optimizer.param_groups, configured, strict=True):
             group.update(settings)
+
+
+def _build(config: dict[str, Any], params: Any, **settings: Any) -> Optimizer:
+    """A downstream optimizer refuses a value with torch's `ValueError`, which must not end a sweep."""
+    try:
+        return build_optimizer(config, params, **settings)
+    except ConfigError as error:
+        raise ConfigError(f"optimizer={config['_name']}: {error}") from error
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"optimizer={config['_name']}: {type(error).__name__}: {error}") from error
