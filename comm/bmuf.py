@@ -18,6 +18,7 @@ from halfstep.registry import ConfigError
 from halfstep.scalers.any_optimizer import average_moments, reset_moments
 
 STATE_VERSION = 1
+_TENSOR_KEYS = ("global_weights", "smoothed_updates")
 _BUCKET_CAP_MB = 25
 
 
@@ -93,25 +94,24 @@ class BMUF:
 
     def state_dict(self) -> dict[str, Any]:
         """Equal on all ranks. Between syncs the model and the optimizer are not: each rank must save its own."""
-        return {
-            "version": STATE_VERSION,
-            "steps": self.steps,
-            "global_weights": [tensor.clone() for tensor in self._global_weights],
-            "smoothed_updates": [tensor.clone() for tensor in self._smoothed_updates],
+        # Zeros stand in during the warm-up, because a distributed checkpoint loads only the tensors it is shown.
+        waiting = parameters_of(self.optimizer.param_groups)[len(self._global_weights) :]
+        tensors = {
+            key: [*map(torch.clone, held), *(torch.zeros_like(param, dtype=_wide(param)) for param in waiting)]
+            for key, held in zip(_TENSOR_KEYS, (self._global_weights, self._smoothed_updates), strict=True)
         }
+        return {"version": STATE_VERSION, "steps": self.steps, "synced_params": len(self._global_weights), **tensors}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if state_dict.get("version") != STATE_VERSION:
             raise ValueError(f"The BMUF state has version {state_dict.get('version')!r}; expected {STATE_VERSION}.")
-        missing = {"steps", "global_weights", "smoothed_updates"} - set(state_dict)
-        if missing:
+        if missing := {"steps", "synced_params", *_TENSOR_KEYS} - set(state_dict):
             raise ValueError(f"The BMUF state lacks {', '.join(sorted(missing))}.")
-        params = parameters_of(self.optimizer.param_groups)[: len(state_dict["global_weights"])]
-        loaded = []
-        for key in "global_weights", "smoothed_updates":
+        params, loaded = parameters_of(self.optimizer.param_groups), []
+        for key in _TENSOR_KEYS:
             if [tensor.shape for tensor in state_dict[key]] != [param.shape for param in params]:
                 raise ValueError(f"The shapes of the BMUF state's {key} are not those of the optimizer's parameters.")
-            pairs = zip(state_dict[key], params, strict=True)
+            pairs = zip(state_dict[key], params[: state_dict["synced_params"]], strict=False)
             loaded.append([tensor.to(param.device, _wide(param), copy=True) for tensor, param in pairs])
         self.steps = int(state_dict["steps"])
         self._global_weights, self._smoothed_updates = loaded

@@ -77,7 +77,7 @@ def as_part_of(local: Tensor, model: Any, shape: Sequence[int]) -> Tensor:
 
 
 def first_element(tensor: Any) -> int:
-    """Where this rank's part starts in the whole, so that replicas draw the same noise and shards do not."""
+    """Where this rank's part starts if the parts lie end to end. Replicas then share their noise; shards do not."""
     if not is_sharded(tensor):
         return 0
     sizes, first = list(tensor.shape), 0
@@ -85,8 +85,21 @@ def first_element(tensor: Any) -> int:
     for placement, ranks, rank in zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True):
         if hasattr(placement, "dim"):
             sizes[placement.dim] = -(-sizes[placement.dim] // ranks)
-            first += rank * sizes[placement.dim] * math.prod(tensor.shape[placement.dim + 1 :])
+            first += rank * math.prod(sizes)
     return first
+
+
+def check_replicas(tensors: Sequence[Any], group: dist.ProcessGroup | None) -> None:
+    """Refuses to average over ranks that hold different parts of a tensor."""
+    members = set(dist.get_process_group_ranks(group or dist.group.WORLD))  # type: ignore[arg-type]
+    for mesh, placements in {(t.device_mesh, t.placements) for t in tensors if is_sharded(t)}:
+        own_part = zip(placements, mesh.get_coordinate(), strict=True)
+        replicas = mesh.mesh[tuple(slice(None) if placement.is_replicate() else at for placement, at in own_part)]
+        if members & set(mesh.mesh.flatten().tolist()) - set(replicas.flatten().tolist()):
+            raise ConfigError(
+                f"Ranks {sorted(members)} hold different shards of the parameters, so their state cannot be averaged. "
+                "Pass a group of ranks that hold the same shard."
+            )
 
 
 class ShardSum:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from halfstep.ops.formats.storage import Storage
 from halfstep.ops.rule import Rule
-from halfstep.ops.sharding import as_part_of, local_part, placed_like
+from halfstep.ops.sharding import as_part_of, check_replicas, local_part, placed_like
 from halfstep.ops.target import Variant
 from halfstep.ops.verdict import StepResult
 from halfstep.optimizers import callers, saved_state
@@ -91,7 +91,7 @@ class FusedOptimizer(Optimizer):
             self.param_groups.pop()
             raise
 
-    @torch.compiler.disable
+    @torch._disable_dynamo  # torch.compiler.disable would import the compiler, and DTensor, with halfstep
     def step(self, closure: Callable[[], Any] | None = None, scale: float | Tensor | None = None) -> Any:
         """One update. Any `scale` divides the gradients and checks them. `.grad` is never changed.
 
@@ -103,7 +103,7 @@ class FusedOptimizer(Optimizer):
             self._make_state()
             return loss
         with torch.no_grad():
-            scale, max_norm = self._combined_scale(scale), self.max_grad_norm
+            scale, max_norm = callers.combined_scale(self, scale), self.max_grad_norm
             if self._inside_zero and (max_norm or scale is not None):
                 raise callers.zero_refusal("max_grad_norm" if max_norm else "the overflow check of a scale")
             recipes = list(map(self._recipe, self.param_groups))
@@ -180,6 +180,7 @@ class FusedOptimizer(Optimizer):
     def average_params(self, group: dist.ProcessGroup | None = None) -> None:
         """Replaces each moment by its mean over the replicas in `group`. The name is fairseq's."""
         ranks = dist.get_world_size(group)
+        check_replicas(parameters_of(self.param_groups), group)
         for index, param, _, recipe in self._trained():
             state = settle_state(self.state, self.param_groups, index, param, recipe)
             for form in recipe.storage_for(param).moments:
@@ -249,20 +250,6 @@ class FusedOptimizer(Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         """Asks GradScaler to leave unscaling to us. Frameworks lose features to this, so only where it is needed."""
         return bool(self.max_grad_norm) or any(p.dtype == torch.float16 for p in parameters_of(self.param_groups))
-
-    def _combined_scale(self, scale: float | Tensor | None) -> float | Tensor | None:
-        if isinstance(scale, Tensor):
-            if scale.numel() != 1:
-                raise ValueError(f"scale must have one element, not {scale.numel()}.")
-        elif scale is not None and scale <= 0:
-            raise ValueError(f"scale must be positive, not {scale!r}.")
-        # GradScaler sets these two for the length of its call.
-        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        if grad_scale is not None:
-            scale = grad_scale if scale is None else grad_scale * scale
-        if isinstance(found_inf, Tensor):
-            scale = torch.where(local_part(found_inf) > 0, math.nan, 1.0 if scale is None else scale)
-        return scale
 
     def _recipe(self, group: Group) -> Recipe:
         rule = self.rule(group)

@@ -1,13 +1,35 @@
-"""Two of torch's wrappers change what a call means without telling the optimizer, so it looks at the stack."""
+"""torch's wrappers change what a call means: GradScaler by setting attributes, and two others without a word."""
 
 from __future__ import annotations
 
 import inspect
+import math
 import sys
 from collections.abc import Iterator
 from types import FrameType
 
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halfstep.ops.sharding import local_part
 from halfstep.registry import ConfigError
+
+
+def combined_scale(optimizer: Optimizer, scale: float | Tensor | None) -> float | Tensor | None:
+    """The `scale` of a step, times GradScaler's if it is the caller. NaN stands for an overflow that it has found."""
+    if isinstance(scale, Tensor):
+        if scale.numel() != 1:
+            raise ValueError(f"scale must have one element, not {scale.numel()}.")
+    elif scale is not None and scale <= 0:
+        raise ValueError(f"scale must be positive, not {scale!r}.")
+    # GradScaler sets these two for the length of its call.
+    grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+    if grad_scale is not None:
+        scale = grad_scale if scale is None else grad_scale * scale
+    if isinstance(found_inf, Tensor):
+        scale = torch.where(local_part(found_inf) > 0, math.nan, 1.0 if scale is None else scale)
+    return scale
 
 
 def inside_zero() -> bool:

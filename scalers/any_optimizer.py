@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halfstep.ops.sharding import check_replicas, local_part
 from halfstep.optimizers.parameters import parameters_of
 
 
@@ -24,8 +25,11 @@ def _has_scale_argument(step: Any) -> bool:
     return "scale" in inspect.signature(step).parameters
 
 
-def step_unless(optimizer: Optimizer, skipped: Tensor) -> None:
-    """Steps unless the flag is set. Only torch's fused optimizers can do so without reading it on the host."""
+def step_unless(optimizer: Optimizer, skipped: Tensor) -> bool:
+    """Steps unless the flag is set, and returns whether it called `step()`.
+
+    Only torch's fused optimizers can skip without the host reading the flag.
+    """
     # Their first step is decided on the host too: fused SGD would keep an uninitialised momentum if it skipped.
     if vars(optimizer).get("_step_supports_amp_scaling") and optimizer.state:
         vars(optimizer).update(grad_scale=None, found_inf=skipped.float())
@@ -33,8 +37,11 @@ def step_unless(optimizer: Optimizer, skipped: Tensor) -> None:
             optimizer.step()
         finally:
             del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
-    elif not skipped:
+    elif skipped:
+        return False
+    else:
         optimizer.step()
+    return True
 
 
 def reset_moments(optimizer: Optimizer) -> None:
@@ -55,8 +62,9 @@ def average_moments(optimizer: Optimizer, group: dist.ProcessGroup | None) -> No
     if hasattr(optimizer, "average_params"):
         optimizer.average_params(group)
         return
+    check_replicas(parameters_of(optimizer.param_groups), group)
     moments = {
-        (index, name): value
+        (index, name): local_part(value)
         for index, param in enumerate(parameters_of(optimizer.param_groups))
         for name, value in optimizer.state.get(param, {}).items()
         if name != "step" and isinstance(value, Tensor) and value.is_floating_point() and value.shape == param.shape

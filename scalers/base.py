@@ -14,10 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halfstep.ops.sharding import local_part
 from halfstep.ops.verdict import StepResult
 from halfstep.registry import ConfigError
 from halfstep.scalers.any_optimizer import step_unless, takes_scale
-from halfstep.scalers.gradients import InPlaceUnscaler
+from halfstep.scalers.gradients import InPlaceUnscaler, warn_of_underflow
 from halfstep.scalers.settings import checked_count, checked_scale
 from halfstep.scalers.watchdog import PATIENCE, Attempt, Watchdog
 
@@ -85,7 +86,7 @@ class LossScaler(ABC):
         if not isinstance(loss, Tensor):
             raise TypeError(f"scale() takes a tensor, or lists and tuples of tensors, not {type(loss).__name__}.")
         self._settle_on(loss.device)
-        finite = loss.detach().isfinite().all()
+        finite = local_part(loss.detach()).isfinite().all()
         # A non-finite loss can have finite gradients. Making them NaN tells the other ranks, with no collective.
         factor = torch.where(finite, self.scale_tensor.to(loss.device), math.nan)
         finite = finite.to(self._device)
@@ -98,7 +99,7 @@ class LossScaler(ABC):
             earlier = "step()" if self._progress[optimizer].stepped else "unscale_()"
             raise RuntimeError(f"unscale_() cannot follow {earlier} on the same optimizer; call update() first.")
         self._settle_on(_device_of(optimizer))
-        result = self._unscaler(optimizer, self.scale_tensor, self._may_step())
+        result = self._unscale(optimizer, self.scale_tensor, self._may_step())
         self._progress[optimizer] = _Progress(result, stepped=False)
 
     def step(self, optimizer: Optimizer, batches: int = 1) -> None:
@@ -117,7 +118,7 @@ class LossScaler(ABC):
             optimizer.step(scale=torch.where(allowed, divisor, math.nan))  # type: ignore[call-overload]
             result: StepResult = optimizer.last_step  # type: ignore[attr-defined]
         else:
-            result = self._unscaler(optimizer, divisor if unscaled is None or batches > 1 else None, allowed)
+            result = self._unscale(optimizer, divisor if unscaled is None or batches > 1 else None, allowed)
             step_unless(optimizer, result.skipped)
 
         if unscaled is not None:
@@ -170,6 +171,8 @@ class LossScaler(ABC):
         return {"version": STATE_VERSION, "strategy": type(self).__name__, **numbers}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if "_growth_tracker" in state_dict:
+            raise ValueError("This is the state of torch's GradScaler, which the dynamic and jukebox scalers load.")
         for key, expected in (("version", STATE_VERSION), ("strategy", type(self).__name__)):
             if state_dict.get(key) != expected:
                 raise ValueError(f"The scaler state has {key} {state_dict.get(key)!r}; expected {expected!r}.")
@@ -184,6 +187,11 @@ class LossScaler(ABC):
         # A fixed scale is an option, not state: lowering it is how one resumes a run that overflowed.
         self._state = self._as_state(self._floor if self._fixed else max(scale, self._floor), counters)
         self._progress, self._loss_finite, self._watchdog = {}, None, Watchdog()
+
+    def _unscale(self, optimizer: Optimizer, divisor: Tensor | None, allowed: Tensor) -> StepResult:
+        if not self._fixed or self._floor > 1:
+            warn_of_underflow(optimizer)
+        return self._unscaler(optimizer, divisor, allowed)
 
     def _may_step(self) -> Tensor:
         # Once patience has run out every step is skipped, so the weights do not depend on when the host learns.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from halfstep.ops.formats.weights import MasterWeight
 from halfstep.ops.sharding import is_sharded
 from halfstep.registry import ConfigError
 
@@ -61,6 +62,9 @@ def current_value(param: Tensor, piece: Tensor, out: Tensor | None = None) -> Te
 
     Edits through `.data` leave no trace but their values.
     """
+    if param.device.type == "xla":  # its compiler would drop the rounding from the comparison below
+        value = MasterWeight(param.dtype).decode(param, piece)
+        return value if out is None else out.copy_(value)
     return torch.where(piece.to(param.dtype) == param, piece, param, out=out)
 
 

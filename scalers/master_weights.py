@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,17 +13,18 @@ from torch.optim import Optimizer
 
 from halfstep.ops.copy import TensorCopier
 from halfstep.ops.measure import GradientMeter
-from halfstep.ops.sharding import local_part
+from halfstep.ops.sharding import local_part, placed_like
 from halfstep.ops.verdict import StepResult
+from halfstep.optimizers.callers import combined_scale
 from halfstep.optimizers.footprint import state_bytes
 from halfstep.optimizers.naming import describe_parameter
-from halfstep.optimizers.parameters import parameters_of
+from halfstep.optimizers.options import Group, parse_option
+from halfstep.optimizers.parameters import check_parameters, parameters_of
 from halfstep.registry import ConfigError
 from halfstep.scalers.any_optimizer import average_moments, reset_moments, step_unless
+from halfstep.scalers.group_options import OptionMirror
 from halfstep.scalers.master_copies import Master, current_value, make_masters
-
-MASTER_KEY = "master_weight"
-Group = dict[str, Any]
+from halfstep.scalers.master_state import MASTER_KEY, add_masters, take_masters
 
 
 class MasterWeights(Optimizer):
@@ -34,7 +33,9 @@ class MasterWeights(Optimizer):
         optimizer = MasterWeights(torch.optim.SGD(model.parameters(), lr=0.1), max_grad_norm=1.0)
         optimizer = MasterWeights(model.parameters(), lambda groups: torch.optim.SGD(groups, lr=0.1), flat=True)
 
-    `param_groups` lists the model's parameters with the inner optimizer's options, so attach schedulers here.
+    `param_groups` lists the model's parameters with the inner optimizer's options. Call `step()` and
+    `zero_grad()` on this object; a scheduler may be attached to either.
+
     `flat=True` joins the masters of each group into one tensor. That suits only element-wise rules, and a missing
     gradient then counts as zero for the moments, though its weight is left alone.
     """
@@ -47,16 +48,13 @@ class MasterWeights(Optimizer):
         max_grad_norm: float | None = None,
         backend: str = "auto",
     ) -> None:
-        if max_grad_norm is not None and not 0 <= max_grad_norm <= math.inf:
-            raise ConfigError(f"max_grad_norm must be None, 0 (both off) or positive, not {max_grad_norm!r}.")
         built = params if isinstance(params, Optimizer) else None
         if (built is None) == (make_optimizer is None):
             raise ConfigError("MasterWeights takes either an optimizer, or parameters and a function that builds one.")
         if built is not None and flat and built.state:
             raise ConfigError("This optimizer already has state for each tensor. Pass a function, or use flat=False.")
         self.flat = flat
-        self.max_grad_norm = max_grad_norm or None
-        self.last_step: StepResult | None = None
+        self.max_grad_norm = parse_option("max_grad_norm", max_grad_norm) or None
         self._backend_option = backend
         self._make_tools()
         self._masters: list[Master] = []
@@ -69,7 +67,8 @@ class MasterWeights(Optimizer):
         ]:
             raise ConfigError("make_optimizer must build its optimizer on exactly the groups it is given.")
         self.defaults = self.optimizer.defaults
-        _copy_options(self.optimizer.param_groups, self.param_groups)
+        self._sync_options()
+        self.last_step = StepResult.unmeasured(self._device)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -88,33 +87,30 @@ class MasterWeights(Optimizer):
             self.param_groups.pop()
             raise
         self._masters += masters
+        if hasattr(self, "optimizer"):
+            self._sync_options()
 
+    @torch._disable_dynamo
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None, scale: float | Tensor | None = None) -> Any:  # type: ignore[override]
         """One update. Any `scale` divides the gradients and checks them; the model's `.grad` is never changed."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        params = parameters_of(self.param_groups)
-        self._check_gradients(params)
-        checked = scale is not None or self.max_grad_norm is not None
-        if checked:
-            self.last_step = self._meter([param.grad for param in params], scale, self.max_grad_norm)
-        else:
-            self.last_step = StepResult.unmeasured(params[0].device)
+        self._check_step()
+        scale = combined_scale(self, scale)
+        checked = scale is not None or bool(self.max_grad_norm)
+        grads = [param.grad for param in parameters_of(self.param_groups)]
+        result = self._meter(grads, scale, self.max_grad_norm) if checked else StepResult.unmeasured(self._device)
+        self.last_step = result
 
         active = [master for master in self._masters if any(param.grad is not None for param in master.params)]
         self._follow_edits(active)
-        self._fill_gradients(active, self.last_step.factor)
-        _copy_options(self.param_groups, self.optimizer.param_groups)
-        self._step_inner(active, self.last_step.skipped if checked else None)
-        # Some optimizers keep running values in their groups.
-        _copy_options(self.optimizer.param_groups, self.param_groups)
-
-        moved = [(param, piece) for param, piece in _copies(active) if param.grad is not None]
-        if moved:
-            self._to_model([local_part(piece) for _, piece in moved], [local_part(p) for p, _ in moved])
-            torch.autograd.graph.increment_version([param for param, _ in moved])
-        self._mirror_state()
+        self._fill_gradients(active, result.factor)
+        self._sync_options()
+        if self._step_inner(active, result.skipped if checked else None):
+            self._sync_options()  # some optimizers keep running values in their groups
+            self._write_weights(active)
+            self._mirror_state()
         return loss
 
     @torch.no_grad()
@@ -127,7 +123,7 @@ class MasterWeights(Optimizer):
     def set_full_precision(self, param: Tensor, value: Tensor) -> None:
         if value.shape != param.shape:
             raise ValueError(f"Expected a value of shape {tuple(param.shape)}, not {tuple(value.shape)}.")
-        param.copy_(self._piece_of(param).copy_(value))
+        param.copy_(self._piece_of(param).copy_(placed_like(value, param)))
 
     def bytes_per_param(self) -> float:
         """Of weights, gradients, masters and their gradients on this rank, and the inner state that exists so far."""
@@ -147,41 +143,35 @@ class MasterWeights(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's state, with each master beside its moments."""
-        _copy_options(self.param_groups, self.optimizer.param_groups)
-        saved = self.optimizer.state_dict()
-        state = dict(saved["state"])
-        for key, master in zip(_keys(saved), self._masters, strict=True):
-            if master.is_copy:
-                state[key] = {**state.get(key, {}), MASTER_KEY: master.weight.detach()}
-        return {**saved, "state": state}
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
+        self._sync_options()
+        saved = add_masters(self.optimizer.state_dict(), self._masters)
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            saved = post_hook(self, saved) or saved
+        return saved
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of the inner optimizer alone; the masters then start from the weights."""
-        keys = _keys(state_dict)
-        if len(keys) != len(self._masters):
-            raise ValueError(
-                f"The state covers {len(keys)} tensors and this optimizer {len(self._masters)}. "
-                "Were the parameters or `flat` different?"
-            )
-        state = {key: dict(entry) for key, entry in state_dict["state"].items()}
-        weights = [state.get(key, {}).pop(MASTER_KEY, None) for key in keys]
-        for key, weight, master in zip(keys, weights, self._masters, strict=True):
-            if weight is not None and weight.shape != master.weight.shape:
-                raise ValueError(
-                    f"Saved master {key} has shape {tuple(weight.shape)}; expected {tuple(master.weight.shape)}."
-                )
-        # torch would share the tensors with their source.
-        state = copy.deepcopy({key: entry for key, entry in state.items() if entry})
-        self.optimizer.load_state_dict({**state_dict, "state": state})
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = pre_hook(self, shallow := dict(state_dict)) or shallow
+        inner_state, weights = take_masters(state_dict, self._masters)
+        self.optimizer.load_state_dict(inner_state)
         for weight, master in zip(weights, self._masters, strict=True):
-            if master.is_copy:
-                # NaN rounds to no weight, so the next step starts from whatever the model holds by then.
-                master.weight.fill_(math.nan) if weight is None else master.weight.copy_(weight)
-        _copy_options(self.optimizer.param_groups, self.param_groups)
+            if weight is None:
+                for param, piece in _copies([master]):
+                    piece.copy_(param)
+            elif master.is_copy:
+                master.weight.copy_(placed_like(weight, master.weight))
+        self._options = OptionMirror()
+        self._sync_options()
         self._mirror_state()
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._sync_options()
         kept = ("flat", "max_grad_norm", "last_step", "optimizer", "_masters", "_backend_option")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in kept}}
 
@@ -190,9 +180,24 @@ class MasterWeights(Optimizer):
         self._make_tools()
         for master in self._masters:
             master.reattach()
-        self._mirror_state()
+        self._sync_options()
+        if self.state:
+            self._mirror_state()
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Asks torch's GradScaler to leave unscaling to us, where its own would fail or be a second pass."""
+        return bool(self.max_grad_norm) or any(p.dtype == torch.float16 for p in parameters_of(self.param_groups))
+
+    @property
+    def _device(self) -> torch.device:
+        return self._masters[0].weight.device if self._masters else torch.device("cpu")
+
+    def _sync_options(self) -> None:
+        self._options.sync(self.param_groups, self.optimizer.param_groups)
 
     def _make_tools(self) -> None:
+        self._options = OptionMirror()
         self._meter = GradientMeter(self._backend_option)
         self._to_masters, self._to_model = TensorCopier(self._backend_option), TensorCopier(self._backend_option)
 
@@ -211,20 +216,16 @@ class MasterWeights(Optimizer):
         return optimizer
 
     def _check_group(self, group: Group) -> None:
-        seen: set[Tensor] = set()
-        for index, param in enumerate(
-            group["params"], start=len(parameters_of(self.param_groups)) - len(group["params"])
-        ):
-            if param in seen or not param.is_floating_point():
-                problem = "is listed twice" if param in seen else f"is {param.dtype}, not real floating point"
-                raise ConfigError(f"{describe_parameter(self.param_groups, index)} {problem}.")
-            seen.add(param)
+        first = len(parameters_of(self.param_groups[:-1]))
+        check_parameters(self.param_groups, dict(enumerate(group["params"], start=first)))
 
-    def _check_gradients(self, params: list[Tensor]) -> None:
-        for index, param in enumerate(params):
+    def _check_step(self) -> None:
+        for index, param in enumerate(parameters_of(self.param_groups)):
             if param.grad is not None and param.grad.layout != torch.strided:
                 name = describe_parameter(self.param_groups, index)
-                raise TypeError(f"{name} has a sparse gradient, which MasterWeights cannot take.")
+                raise TypeError(f"The {name} has a sparse gradient, which MasterWeights cannot take.")
+        if any(master.weight.dtype.itemsize < 4 for master in self._masters):
+            raise RuntimeError("The model was cast to 16 bits after MasterWeights was built. Cast it first.")
 
     def _follow_edits(self, masters: list[Master]) -> None:
         for param, piece in _copies(masters):
@@ -238,21 +239,30 @@ class MasterWeights(Optimizer):
                 if param.grad is None:
                     piece.zero_()
                 else:
-                    sources.append(local_part(param.grad))
+                    sources.append(local_part(placed_like(param.grad, param)))
                     destinations.append(local_part(piece))
         if sources:
             self._to_masters(sources, destinations, factor)
 
-    def _step_inner(self, masters: list[Master], skipped: Tensor | None) -> None:
+    def _step_inner(self, masters: list[Master], skipped: Tensor | None) -> bool:
         # An fp32 parameter is its own master, so its gradient is put back afterwards.
         originals = [master.weight.grad for master in masters]
         try:
             for master in masters:
                 master.weight.grad = master.gradient()[0]
-            self.optimizer.step() if skipped is None else step_unless(self.optimizer, skipped)
+            if skipped is not None:
+                return step_unless(self.optimizer, skipped)
+            self.optimizer.step()
+            return True
         finally:
             for master, original in zip(masters, originals, strict=True):
                 master.weight.grad = original
+
+    def _write_weights(self, masters: list[Master]) -> None:
+        moved = {param: piece for param, piece in _copies(masters) if param.grad is not None}
+        if moved:
+            self._to_model(list(map(local_part, moved.values())), list(map(local_part, moved)))
+            torch.autograd.graph.increment_version(list(moved))
 
     def _mirror_state(self) -> None:
         """Shows the state under the model's parameters, where torch's distributed checkpoints look for it."""
@@ -273,12 +283,3 @@ class MasterWeights(Optimizer):
 
 def _copies(masters: list[Master]) -> Iterator[tuple[Tensor, Tensor]]:
     return (pair for master in masters if master.is_copy for pair in zip(master.params, master.pieces, strict=True))
-
-
-def _keys(state_dict: dict[str, Any]) -> list[Any]:
-    return [key for group in state_dict["param_groups"] for key in group["params"]]
-
-
-def _copy_options(sources: list[Group], destinations: list[Group]) -> None:
-    for source, destination in zip(sources, destinations, strict=True):
-        destination.update({key: value for key, value in source.items() if key not in ("params", "param_names")})
