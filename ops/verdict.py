@@ -30,7 +30,7 @@ def scalar_dtype(device: torch.device) -> torch.dtype:
 
 def scalar_on(device: torch.device, value: float | Tensor) -> Tensor:
     dtype = scalar_dtype(device)
-    if isinstance(value, Tensor) and not value.is_cpu:
+    if isinstance(value, Tensor) and (device.type == "cpu" or not value.is_cpu):
         return value.detach().to(device, dtype).reshape(())
     if device.type == "xla":
         # XLA compiles a lone 0 or 1 into the graph, but passes a vector as data.
