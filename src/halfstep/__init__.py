@@ -23,6 +23,7 @@ from halfstep.optimizers.contract import check_optimizer
 from halfstep.registry import ConfigError
 from halfstep.scalers import LossScaler, MasterWeights, ScalerConfig, build_scaler, register_scaler
 from halfstep.training.tasks import Task, TaskConfig, register_task
+from halfstep.training.text import read_text
 
 __all__ = [
     "BMUF",
@@ -50,6 +51,7 @@ __all__ = [
     "flat_collective",
     "flatten",
     "load_plugins",
+    "read_text",
     "register_16bit_hook",
     "register_optimizer",
     "register_scaler",

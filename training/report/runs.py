@@ -1,0 +1,153 @@
+"""Finds run directories, and reads what the trainer and Hydra left in them."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+Settings = dict[str, Any]
+
+# These change nothing that a run computes.
+_BOOKKEEPING = {
+    "checkpoint.no_save",
+    "checkpoint.save_dir",
+    "checkpoint.save_interval_updates",
+    "common.log_interval",
+    "common.no_progress_bar",
+    "common.tensorboard",
+    "common.user_dir",
+    "dataset.validate_interval_updates",
+}
+_PRECISIONS = {
+    ("float32", None): "fp32",
+    ("bfloat16", None): "bf16",
+    ("float16", None): "fp16",
+    ("float32", "bfloat16"): "amp_bf16",
+    ("float32", "float16"): "amp_fp16",
+}
+_UNREADABLE = (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException)
+
+
+class ReportError(Exception):
+    """A request that cannot be met. The message is for the user."""
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    name: str
+    settings: Settings  # by dotted key, without the seed; empty if Hydra's record is lost
+    overridden: tuple[str, ...]  # the keys that its command line gave
+    seed: str
+    summary: Mapping[str, Any]
+
+    @property
+    def status(self) -> str:
+        return str(self.summary["status"])
+
+    @property
+    def finished(self) -> bool:
+        return self.status == "finished"
+
+    def number(self, key: str) -> float | None:
+        return finite(self.summary.get(key))
+
+    def steps(self) -> Iterator[dict[str, Any]]:
+        """The rows of metrics.jsonl. A run that was killed, or is still going, may end in half a line."""
+        try:
+            with (self.folder / "metrics.jsonl").open("rb") as stream:
+                for line in stream:
+                    row = json.loads(line)
+                    if isinstance(row, dict) and finite(row.get("step")):
+                        yield row
+        except (OSError, ValueError):
+            return
+
+
+def finite(value: Any) -> float | None:
+    return float(value) if isinstance(value, (int, float)) and math.isfinite(value) else None
+
+
+def find_runs(roots: Sequence[Path]) -> list[Run]:
+    runs: dict[Path, Run] = {}
+    for root in roots:
+        if not root.is_dir():
+            raise ReportError(f"{root} {'is not a folder' if root.exists() else 'does not exist'}.")
+        found = []
+        for folder in _folders(root):
+            name = folder if len(roots) > 1 or folder == root else folder.relative_to(root)
+            if run := _read_run(folder, str(name)):
+                found.append(runs.setdefault(folder.resolve(), run))
+        if not found:
+            raise ReportError(f"{root} holds no run. Give a folder that halfstep-train wrote, or one above it.")
+    return list(runs.values())
+
+
+def _folders(root: Path) -> Iterator[Path]:
+    """In the order of their numbers, which is that of a sweep's jobs."""
+    seen = set()
+    for folder, children, _ in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        visible = [child for child in children if not child.startswith(".")]
+        children[:] = sorted(visible, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+        yield Path(folder)
+
+
+def _read_run(folder: Path, name: str) -> Run | None:
+    config = _read_yaml(folder / ".hydra" / "config.yaml")
+    ours = isinstance(config, dict) and {"precision", "optimizer", "scaler", "optimization"} <= config.keys()
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+        if not (isinstance(summary, dict) and {"status", "valid_loss", "bytes_per_param"} <= summary.keys()):
+            raise ValueError("it lacks status, valid_loss or bytes_per_param")
+        if summary["status"] == "finished" and finite(summary["valid_loss"]) is None:
+            raise ValueError("it has no validation loss")
+    except (OSError, ValueError) as error:
+        if not ours:
+            return None
+        cause = error.strerror if isinstance(error, OSError) else error
+        summary = {"status": "unreadable", "reason": f"Cannot read summary.json: {cause}."}
+    settings = _settings_of(config) if ours else {}
+    seed = str(settings.pop("common.seed", ""))
+    overrides = _read_yaml(folder / ".hydra" / "overrides.yaml") or []
+    keys = tuple(str(override).partition("=")[0].lstrip("+~") for override in overrides)
+    return Run(folder, name, settings, keys, seed, summary)
+
+
+def _read_yaml(path: Path) -> Any:
+    try:
+        return OmegaConf.to_container(OmegaConf.load(path), resolve=False)
+    except _UNREADABLE:
+        return None
+
+
+def _settings_of(config: dict[str, Any]) -> Settings:
+    """Spelt as on the command line: `optimizer` for `optimizer._name`, and `precision` for the two dtypes."""
+    settings = {key.removesuffix("._name"): value for key, value in _flatten(config) if key not in _BOOKKEEPING}
+    dtypes = settings.get("precision.weights"), settings.get("precision.autocast")
+    if dtypes in _PRECISIONS:
+        settings = {key: value for key, value in settings.items() if not key.startswith("precision.")}
+        return {"precision": _PRECISIONS[dtypes], **settings}
+    return settings
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            plain = value is None or isinstance(value, (bool, int)) or finite(value) is not None
+            yield f"{prefix}{key}", value if plain else str(value)
