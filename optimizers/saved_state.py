@@ -13,7 +13,7 @@ from halfstep.ops.sharding import as_part_of
 from halfstep.optimizers.formats import Recipe
 from halfstep.optimizers.naming import describe_parameter
 from halfstep.optimizers.options import Group, parse_option
-from halfstep.optimizers.state import State, StateError, converted, read_moment
+from halfstep.optimizers.state import State, StateError, converted, read_moment, sendable
 
 FORMAT_VERSION = 1
 # These live in the groups, which are all that distributed checkpoints and other wrappers keep besides the state.
@@ -22,6 +22,7 @@ BOOKKEEPING = {"format_version": FORMAT_VERSION, "state_formats": None}
 
 def stamp(state_dict: dict[str, Any]) -> None:
     """Records each tensor's dtype, because a distributed checkpoint casts to the loader's dtypes without a word."""
+    state_dict["state"] = {index: sendable(state) for index, state in state_dict["state"].items()}
     for group in state_dict["param_groups"]:
         group["state_formats"] = [_signature(state_dict["state"].get(index, {})) for index in group["params"]]
 

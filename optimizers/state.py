@@ -69,6 +69,15 @@ def converted(saved: Mapping[str, Any], param: Tensor, rule: Rule, storage: Stor
     return {**state, **{key: copy.deepcopy(value) for key, value in saved.items() if key not in consumed}}
 
 
+def sendable(state: State) -> State:
+    """With 16 low bits seen as pairs of bytes: neither gloo nor NCCL can gather or broadcast int16."""
+    low_bits = state.get(SplitWeight.key)
+    if not isinstance(low_bits, Tensor) or low_bits.dtype != torch.int16:
+        return state
+    pairs = local_part(low_bits).contiguous().unsqueeze(-1).view(torch.uint8)
+    return {**state, SplitWeight.key: as_part_of(pairs, low_bits, (*low_bits.shape, 2))}
+
+
 def read_moment(state: Mapping[str, Any], form: MomentFormat) -> Tensor:
     """A copy of this rank's values, in fp32 or float64."""
     stored = local_part(state[form.key])
@@ -151,7 +160,11 @@ def _convert_extra(saved: Mapping[str, Any], param: Tensor, form: WeightFormat, 
     key = next((key for key in _EXTRAS if saved.get(key) is not None), None)
     if key is None:
         return
-    stored, kind = _part(_checked(saved, key, param.shape), param), _EXTRAS[key]
+    kind = _EXTRAS[key]
+    paired = kind is SplitWeight and getattr(saved[key], "dtype", None) == torch.uint8
+    stored = _part(_checked(saved, key, (*param.shape, 2) if paired else param.shape), param)
+    if paired:
+        stored = stored.flatten().clone().view(torch.int16).view(stored.shape[:-1])
     if stored.dtype not in ((torch.int16, torch.int8) if kind is SplitWeight else DTYPE_CODES):
         raise StateError(f"has {key!r} as {stored.dtype}, so something has cast it")
     if (kind, stored.dtype) == (type(form), form.extra_dtype):
