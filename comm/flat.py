@@ -44,7 +44,7 @@ def scale_tensors(
 
     Returns a flag on the device: whether any value stored is not finite.
     """
-    sources = _plain(tensors)
+    sources = _plain(dict.fromkeys(tensors) if out is None else tensors)
     destinations = sources if out is None else _plain(out)
     if [t.shape for t in sources] != [t.shape for t in destinations]:
         raise ValueError("`out` must hold one tensor of the same shape for each input.")

@@ -44,10 +44,13 @@ class Watchdog:
         self._attempts.append(attempt)
         self._steps_to_poll -= 1
         if stuck_steps.device.type == "cpu":
-            return stuck_steps.tolist() >= PATIENCE  # type: ignore[operator]
+            return self._poll_now(stuck_steps)
         if stuck_steps.device.type == "cuda":
             return self._poll_in_background(stuck_steps)
         return self._poll_rarely(stuck_steps)
+
+    def _poll_now(self, stuck_steps: Tensor) -> bool:
+        return stuck_steps.tolist() >= PATIENCE  # type: ignore[operator]
 
     def _poll_in_background(self, stuck_steps: Tensor) -> bool:
         if self._steps_to_poll > 0:
