@@ -39,6 +39,16 @@ def runtime_for(device: torch.device) -> Runtime:
     raise KernelError(f"There are no kernels for {device.type} devices.")
 
 
+def refuse_capture(device: torch.device) -> None:
+    """Guards work that must happen once, and so must not be recorded in a CUDA graph."""
+    if _is_capturing(device):
+        raise RuntimeError("Take one warm-up step before capturing a CUDA graph.")
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def select(backend: str, tensors: Sequence[Tensor], update: tuple[Variant, Hyper] | None = None) -> Runtime | None:
     """The runtime whose kernels will take these tensors and this update, or None for the portable backend."""
     if backend == "portable":
@@ -72,8 +82,7 @@ def _checked_runtime(tensors: Sequence[Tensor], update: tuple[Variant, Hyper] | 
 def _check_once(runtime: Runtime, variant: Variant | None, check: Callable[[], None]) -> None:
     key = (runtime.name, runtime.kind, variant)
     if key not in _failures:
-        if runtime.is_capturing():
-            raise RuntimeError("Take one warm-up step before capturing a CUDA graph.")
+        refuse_capture(runtime.device)
         try:
             with torch.no_grad():
                 check()

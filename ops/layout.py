@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 _dtype, _nbytes = attrgetter("dtype"), attrgetter("nbytes")
 
@@ -53,16 +54,25 @@ def overlaps_itself(tensor: Tensor) -> bool:
 def is_addressable(tensor: Tensor) -> bool:
     """Whether its values are simply the bytes at `data_ptr()`, which is not so for wrappers and lazy negations."""
     try:
-        return not tensor.is_neg() and (tensor.numel() == 0 or tensor.data_ptr() != 0)
+        return (
+            (tensor.is_cpu or tensor.is_cuda)
+            and not tensor.is_neg()
+            and (tensor.numel() == 0 or tensor.data_ptr() != 0)
+        )
     except RuntimeError:
         return False
 
 
 def is_released(tensor: Tensor) -> bool:
     """Whether someone has shrunk its storage, as offloading does."""
-    if tensor.device.type not in ("cpu", "cuda") or tensor.numel() == 0:
+    if not (tensor.is_cpu or tensor.is_cuda) or type(tensor) not in (Tensor, Parameter) or tensor.numel() == 0:
         return False
     return tensor.untyped_storage().nbytes() < tensor.storage_offset() * tensor.itemsize + extent_of(tensor)
+
+
+def refuse_released(tensors: Iterable[Tensor]) -> None:
+    if any(map(is_released, tensors)):
+        raise RuntimeError("A tensor's storage has been released.")
 
 
 def addresses_of(tensors: Sequence[Tensor]) -> list[int]:
@@ -77,10 +87,10 @@ def fingerprint(tensors: Sequence[Tensor]) -> list[Any]:
     contiguous = list(map(Tensor.is_contiguous, tensors))
     strided = []
     if not all(contiguous):
-        strided = [(t.shape, t.stride(), t.is_neg()) for t, plain in zip(tensors, contiguous, strict=True) if not plain]
+        strided = [(t.shape, t.stride()) for t, plain in zip(tensors, contiguous, strict=True) if not plain]
     return [list(map(_dtype, tensors)), list(map(_nbytes, tensors)), contiguous, strided]
 
 
 def roaming_fingerprint(tensors: Sequence[Tensor]) -> list[Any]:
     """The same for tensors that may move at every step, as gradients do, so that an address vouches for nothing."""
-    return [fingerprint(tensors), list(map(type, tensors)), list(map(Tensor.get_device, tensors))]
+    return [fingerprint(tensors), *(list(map(trait, tensors)) for trait in (type, Tensor.get_device, Tensor.is_neg))]

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from halfstep.ops import abi, memory
-from halfstep.ops.errors import KernelError
-from halfstep.ops.layout import addresses_of, is_released
+from halfstep.ops.layout import addresses_of, refuse_released
 from halfstep.ops.runtimes.base import Runtime, Table
 from halfstep.ops.runtimes.sources import LISTS
 from halfstep.ops.tables import RowTable
@@ -45,8 +44,8 @@ class TensorList:
         """The sources, then the destinations."""
         addresses = addresses_of(tensors)
         # Without storage an address is 0 plus the view's offset. No allocation lies that low.
-        if min(addresses) < 1 << 32 and any(map(is_released, tensors)):
-            raise KernelError("A tensor's storage has been released.")
+        if min(addresses) < 1 << 32:
+            refuse_released(tensors)
         self.runtime.hold([self._rows.buffer, self.addresses.buffer, self._partials, self._sums])
         self.addresses.write(array("Q", addresses).tobytes())
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halfstep.ops import backends
-from halfstep.ops.layout import roaming_fingerprint
+from halfstep.ops.layout import refuse_released, roaming_fingerprint
 from halfstep.ops.lists import TensorList
 from halfstep.ops.portable.lists import square_sum
 from halfstep.ops.runtimes.base import Runtime
@@ -33,6 +33,7 @@ class Gradients:
         self.shard_sum = ShardSum.needed_for(grads, count)
 
     def point_at(self, local_grads: Mapping[int, Tensor]) -> None:
+        refuse_released(local_grads[index] for index in self._portable)
         for tensors in self.lists.values():
             tensors.point_at(list(map(local_grads.__getitem__, tensors.indices)))
 

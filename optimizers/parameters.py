@@ -41,7 +41,7 @@ def check_step(groups: Sequence[Group], params: Mapping[int, Tensor]) -> None:
         assert param.grad is not None
         weight = local_part(param)
         _refuse(groups, index, _gradient_problem(param, param.grad))
-        if weight.numel() and weight.device.type in ("cpu", "cuda") and is_addressable(weight):
+        if weight.numel() and is_addressable(weight):
             spans.append((str(weight.device), weight.data_ptr(), extent_of(weight), weight.nbytes, index))
     for (device, start, extent, size, index), later in itertools.pairwise(sorted(spans)):
         later_device, later_start, later_extent, later_size, later_index = later
@@ -67,7 +67,7 @@ def _gradient_problem(param: Tensor, grad: Tensor) -> str | None:
         return "has a sparse gradient; use torch.optim.SparseAdam for it, or make the gradient dense"
     if grad.shape != param.shape or grad.device != param.device or grad.dtype not in _DTYPES:
         return f"is on {param.device}, but its gradient is {grad.dtype} of shape {tuple(grad.shape)} on {grad.device}"
-    if type(local_part(grad)) is Tensor and (is_released(local_part(param)) or is_released(local_part(grad))):
+    if is_released(local_part(param)) or is_released(local_part(grad)):
         return "or its gradient has had its storage released"
     return None
 

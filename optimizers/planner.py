@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import attrgetter, getitem
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfstep.ops import backends
-from halfstep.ops.layout import addresses_of, fingerprint, roaming_fingerprint
+from halfstep.ops.layout import addresses_of, fingerprint, is_addressable, roaming_fingerprint
 from halfstep.ops.measure import verdict_without_gradients
 from halfstep.ops.plan import StepPlan
 from halfstep.ops.rule import Hyper
@@ -36,8 +36,7 @@ def settle_state(
     storage, state = recipe.storage_for(param), states.get(param)
     if state and fits(state, param, storage):
         return state
-    if param.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("Take one warm-up step before capturing a CUDA graph: each replay would clear the state.")
+    backends.refuse_capture(param.device)  # each replay would clear the state
     try:
         states[param] = converted(state, param, recipe.rule, storage) if state else new_state(param, storage)
     except StateError as error:
@@ -98,16 +97,19 @@ class Planner:
     def _changed(self, states: dict[Tensor, State], grads: list[Tensor]) -> bool:
         try:
             return self._observe(states, grads) != self._details
-        except (TypeError, RuntimeError):  # what was a dense tensor is now something else
+        except (KeyError, TypeError, RuntimeError):  # what was a dense tensor is gone, or is now something else
             return True
 
+    def _watched(self) -> list[Tensor]:
+        return local_parts([*self._params, *map(getitem, self._owners, self._keys)])
+
     def _observe(self, states: dict[Tensor, State], grads: list[Tensor]) -> list[Any]:
-        tensors = local_parts([*self._params, *map(dict.get, self._owners, self._keys)])  # type: ignore[list-item]
+        tensors = self._watched()
         return [
             list(map(id, map(states.get, self._params))),
             fingerprint(tensors),
             addresses_of(list(itertools.compress(tensors, self._addressed))),
-            [tensor.device for tensor, addressed in zip(tensors, self._addressed, strict=True) if not addressed],
+            [] if all(self._addressed) else [tensor.device for tensor in tensors],
             roaming_fingerprint(grads),
         ]
 
@@ -132,11 +134,7 @@ class Planner:
 
         # The targets also keep the state's dicts alive, so that no new dict can take the id of an old one.
         self._targets, self._params = targets, [target.param for target in targets]
-        entries = [
-            (target.state, key, runtime is not None)
-            for target, runtime in zip(targets, runtimes, strict=True)
-            for key in ("step", *target.variant.storage.tensors(()))
-        ]
-        self._owners, self._keys, addressed = map(list, zip(*entries, strict=True))
-        self._addressed = [runtime is not None for runtime in runtimes] + addressed
+        entries = [(t.state, key) for t in targets for key in ("step", *t.variant.storage.tensors(()))]
+        self._owners, self._keys = [owner for owner, _ in entries], [key for _, key in entries]
+        self._addressed = list(map(is_addressable, self._watched()))
         return StepPlan(targets, runtimes, grads, len(members))

@@ -60,6 +60,7 @@ def _provide(name, monkeypatch):
         driver.launches.clear()
         driver.order = None
         monkeypatch.setattr(backends, "runtime_for", lambda device: runtime)
+        monkeypatch.setattr(backends, "_is_capturing", lambda device: driver.is_capturing())
         monkeypatch.setattr(memory, "empty", guarded)
         yield Backend("cuda", cpu, "fused", driver)
     elif name == "cuda":

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -25,6 +24,7 @@ struct Fiber {
   int distance;
 } fibers[kMaxThreads];
 
+alignas(64) char stacks[kMaxThreads][kStackBytes];
 void* scheduler[5];
 void (*entry)(const void*);
 const void* parameters;
@@ -53,7 +53,7 @@ void fiber_main() {
 __attribute__((noinline, noipa)) void create_fiber() {
   static ucontext_t context;
   getcontext(&context);
-  context.uc_stack.ss_sp = malloc(kStackBytes);
+  context.uc_stack.ss_sp = stacks[threadIdx.x];
   context.uc_stack.ss_size = kStackBytes;
   makecontext(&context, fiber_main, 0);
   if (!__builtin_setjmp(scheduler)) setcontext(&context);
@@ -83,7 +83,7 @@ void run_warp(int warp, const std::vector<int>& lanes) {
       if (members[lane].wait == kReady) switch_to(scheduler, members[lane].resume);
     }
     const int waiting = count_waiting(members, kWarpSize, kForWarp);
-    if (waiting == 0) return;
+    if (waiting == 0 || fault) return;
     if (waiting < kWarpSize) fault = "only part of a warp reached a shuffle";
     for (int lane = 0; lane < kWarpSize; ++lane) {
       members[lane].received = members[lane ^ members[lane].distance].offered;
@@ -97,7 +97,7 @@ void run_block(int threads, const std::vector<int>& warps, const std::vector<int
   for (;;) {
     for (int warp : warps) run_warp(warp, lanes);
     const int waiting = count_waiting(fibers, threads, kForBlock);
-    if (waiting == 0) return;
+    if (waiting == 0 || fault) return;
     if (waiting < threads) fault = "only part of a thread block reached a barrier";
     for (int thread = 0; thread < threads; ++thread) {
       if (fibers[thread].wait == kForBlock) fibers[thread].wait = kReady;
@@ -134,19 +134,22 @@ unsigned short emulator::to_half(float x, bool nearest) {
 }
 
 // Takes the place of the sanitiser's own handler, so that a test can catch the fault.
-extern "C" EXPORTED void report_misalignment(void*, void*) { fault = "a misaligned access"; }
+extern "C" EXPORTED void report_misalignment(void*, void*) {
+  fault = "a misaligned access";
+  pause(kDone);
+}
 
 // Order 0 is ascending, 1 descending, and any other the seed of a shuffle. Returns a fault, or null.
 extern "C" EXPORTED const char* run_grid(void (*kernel)(const void*), const void* args, int grid, int threads,
                                          int order) {
-  if (!entry) {
+  if (!entry || fault) {  // a fault leaves threads in the middle of a kernel
     for (threadIdx.x = 0; threadIdx.x < kMaxThreads; ++threadIdx.x) create_fiber();
   }
   entry = kernel, parameters = args, fault = nullptr;
   const std::vector<int> warps = arranged(threads / kWarpSize, order), lanes = arranged(kWarpSize, order);
   for (int block : arranged(grid, order)) {
     blockIdx.x = block;
-    run_block(threads, warps, lanes);
+    if (!fault) run_block(threads, warps, lanes);
   }
   return fault;
 }

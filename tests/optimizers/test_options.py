@@ -1,0 +1,169 @@
+"""Options as people type them, and the registry."""
+
+import io
+from dataclasses import dataclass
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+import halfstep
+from halfstep.optimizers import OPTIMIZERS, registration
+from halfstep.optimizers.fairseq_adam import FairseqAdamConfig
+from halfstep.registry import Registry
+from reference import noise, take_steps
+
+
+def params(dtype=torch.float32):
+    return [noise(4, 0, dtype).requires_grad_()]
+
+
+@pytest.mark.parametrize("betas", ["(0, 0.98)", " [0.0,0.98] ", "0, .98", [0, 0.98], OmegaConf.create([0, 0.98])])
+def test_betas_and_lr_are_parsed_into_plain_values(betas):
+    config = OmegaConf.create({"_name": "adam", "lr": "1e-2", "adam_betas": betas, "adam_eps": "1e-6"})
+    direct = halfstep.AdamW([{"params": params(), "betas": betas, "lr": "1e-2"}], betas=betas, eps="1e-6")
+    for optimizer in halfstep.build_optimizer(config, params()), direct:
+        file = io.BytesIO()
+        torch.save(optimizer.state_dict(), file)
+        group = torch.load(io.BytesIO(file.getvalue()), weights_only=True)["param_groups"][0]
+        assert (group["lr"], group["betas"], group["eps"]) == (0.01, (0.0, 0.98), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_a_tensor_lr_stays_a_tensor_and_is_read_at_each_step(dtype, backend):
+    param, lr = backend.param([0.0]), backend.tensor(0.5, dtype)
+    optimizer = halfstep.AdamW([param], lr=lr, weight_decay=0, backend=backend.option)
+    param.grad = backend.tensor([1.0])
+    optimizer.step()
+    lr.fill_(0.25)
+    optimizer.step()
+    assert param.item() == pytest.approx(-0.75) and optimizer.param_groups[0]["lr"] is lr
+    optimizer.load_state_dict(halfstep.AdamW(params(), lr=0.125).state_dict())
+    assert torch.equal(optimizer.param_groups[0]["lr"], torch.full_like(lr, 0.125))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lr": -1e-3}, "lr must be finite and at least 0"),
+        ({"lr": float("nan")}, "lr must be"),
+        ({"lr": torch.tensor(-1.0)}, "lr must be"),
+        ({"lr": "fast"}, "lr must be a number"),
+        ({"betas": (0.9, 1.0)}, r"betas\[1\] must be at least 0 and below 1"),
+        ({"betas": 0.9}, "betas must be 2 numbers"),
+        ({"betas": "__import__('os').getpid(), 0.9"}, "must be a number"),
+        ({"eps": -1}, "eps must be"),
+        ({"weight_decay": float("inf")}, "weight_decay must be"),
+        ({"max_grad_norm": -1}, "max_grad_norm must be"),
+        ({"amsgrad": "false"}, "amsgrad must be True or False"),
+        ({"moments": "fp8"}, "Choose from: bf16, fp16, fp32, int8"),
+        ({"moments": None}, "Unknown moments"),
+        ({"weights": "kahn"}, "Did you mean 'kahan'"),
+        ({"rounding": "up"}, "nearest, stochastic"),
+        ({"backend": "cuda"}, "auto, fused, portable"),
+        ({"weight_decy": 0.1}, "Did you mean 'weight_decay'"),
+        ({"weights": "split16"}, "extends bfloat16 parameters, not torch.float32"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("where", ["constructor", "group"])
+def test_a_bad_option_is_refused_with_the_choices(options, message, where):
+    with pytest.raises(halfstep.ConfigError, match=message):
+        halfstep.AdamW(params(), **options) if where == "constructor" else halfstep.AdamW(
+            [{"params": params(), **options}]
+        )
+
+
+@pytest.mark.parametrize("change", [{"lr": float("nan")}, {"betas": (1.0, 0.9)}, {"eps": -1.0}, {"moments": "int4"}])
+def test_a_bad_value_written_later_stops_the_step(change):
+    optimizer = halfstep.AdamW(weights := params())
+    optimizer.param_groups[0].update(change)
+    with pytest.raises(halfstep.ConfigError):
+        take_steps(optimizer, (1,))
+    assert torch.equal(weights[0], noise(4, 0))
+
+
+def test_a_refused_group_is_not_added():
+    optimizer = halfstep.AdamW([{"params": params(), "name": "body", "lr_scale": 0.5}], max_grad_norm=1.0)
+    for group, message in (
+        ({"params": params(), "max_grad_norm": 2.0}, "must agree"),
+        ({"params": params(torch.float16), "weights": "split8"}, "not torch.float16"),
+    ):
+        with pytest.raises(halfstep.ConfigError, match=message):
+            optimizer.add_param_group(group)
+    assert len(optimizer.param_groups) == 1
+
+
+def test_torchs_other_keywords_are_accepted():
+    optimizer = halfstep.AdamW(params(), fused=True, foreach=False, capturable=True, differentiable=False)
+    assert {key: optimizer.defaults[key] for key in ("lr", "eps", "weight_decay")} == {
+        key: torch.optim.AdamW(params()).defaults[key] for key in ("lr", "eps", "weight_decay")
+    }
+    with pytest.raises(halfstep.ConfigError, match="differentiable"):
+        halfstep.AdamW(params(), differentiable=True)
+
+
+@pytest.mark.parametrize("spelling", [torch.float32, "float32", "torch.float32", "fp32", "float"])
+def test_anyprecision_takes_dtypes_or_their_names(spelling):
+    weights = params(torch.bfloat16)
+    optimizer = halfstep.build_optimizer(
+        "anyprecision_adamw", weights, variance_dtype=spelling, use_kahan_summation=True
+    )
+    optimizer.prepare()
+    dtypes = [optimizer.state[weights[0]][key].dtype for key in ("exp_avg", "exp_avg_sq", "compensation")]
+    assert dtypes == [torch.bfloat16, torch.float32, torch.bfloat16]
+    with pytest.raises(halfstep.ConfigError, match="momentum_dtype 'int8'"):
+        halfstep.AnyPrecisionAdamW(weights, momentum_dtype=torch.int8)
+
+
+@pytest.mark.parametrize("name", ["adam", "adamw", "jukebox_adam", "anyprecision_adamw", "lamb"])
+def test_a_configs_defaults_are_its_classs(name):
+    assert halfstep.build_optimizer(name, params()).defaults == OPTIMIZERS[name].cls(params()).defaults
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "expected"),
+    [
+        ("fused_adam", {}, {"backend": "fused"}),
+        ("legacy_adam", {}, {"backend": "portable"}),
+        ("tpu_adam", {}, {"backend": "portable"}),
+        ("adam", {"use_old_adam": True, "fp16_adam_stats": True}, {"backend": "portable", "moments": "fp16"}),
+        (FairseqAdamConfig(adam_eps=1e-4), {"lr": 0.5, "max_grad_norm": 2}, {"eps": 1e-4, "max_grad_norm": 2}),
+        (OmegaConf.structured(FairseqAdamConfig(amsgrad=True)), {}, {"amsgrad": True}),
+    ],
+)
+def test_names_dataclasses_and_dictconfigs_build(config, overrides, expected):
+    optimizer = halfstep.build_optimizer(config, params(), **overrides)
+    assert type(optimizer) is halfstep.FairseqAdam and expected.items() <= optimizer.defaults.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "message"),
+    [
+        ("adm", {}, "Did you mean 'adam'.*lamb"),
+        ("adam", {"adam_esp": 1}, "Did you mean 'adam_eps'"),
+        ("adam", {"adam_eps": "tiny"}, "Bad value for optimizer.adam_eps"),
+        ("adam", {"fp16_adam_stats": True, "moments": "int8"}, "means moments=fp16"),
+        ("fused_adam", {"use_old_adam": True}, "means backend=portable"),
+    ],
+)
+def test_a_bad_config_names_its_cause(name, overrides, message):
+    with pytest.raises(halfstep.ConfigError, match=message):
+        halfstep.build_optimizer(name, params(), **overrides)
+
+
+def test_a_plain_torch_optimizer_registers(monkeypatch):
+    registry = Registry("scratch_optimizer", halfstep.OptimizerConfig)
+    monkeypatch.setattr(registration, "OPTIMIZERS", registry)
+
+    @dataclass
+    class SGDConfig(halfstep.OptimizerConfig):
+        momentum: float = 0.5
+
+    registry.register("sgd", dataclass=SGDConfig)(torch.optim.SGD)
+    optimizer = halfstep.build_optimizer("sgd", params(), lr="0.1")
+    assert (optimizer.defaults["lr"], optimizer.defaults["momentum"]) == (0.1, 0.5)
+    with pytest.raises(halfstep.ConfigError, match="already has that name"):
+        registry.register("sgd")(torch.optim.RMSprop)
+    with pytest.raises(halfstep.ConfigError, match="MasterWeights"):
+        halfstep.build_optimizer("sgd", params(), max_grad_norm=1.0)

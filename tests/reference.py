@@ -1,0 +1,81 @@
+"""The optimizers' formulas in float64, written apart from the library's own."""
+
+import math
+
+import torch
+
+DEFAULTS = {"AdamW": {"weight_decay": 0.01}, "LAMB": {"eps": 1e-6, "weight_decay": 0.01, "max_grad_norm": 1.0}}
+
+
+class Reference:
+    def __init__(self, name, weights, **options):
+        self.name = name
+        self.options = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+        self.options.update({**DEFAULTS.get(name, {}), **options})
+        self.weights = [weight.detach().to("cpu", torch.float64, copy=True) for weight in weights]
+        self.state = [{"t": 0, "m": 0.0, "v": 0.0, "peak": torch.zeros_like(weight)} for weight in self.weights]
+
+    def step(self, grads, scale=None):
+        """Returns the gradient norm."""
+        grads = [None if grad is None else grad.cpu().double() / (scale or 1) for grad in grads]
+        norm = math.sqrt(sum(float(grad.square().sum()) for grad in grads if grad is not None))
+        limit = self.options.get("max_grad_norm")
+        if (limit or scale) and not math.isfinite(norm):
+            return norm
+        for weight, state, grad in zip(self.weights, self.state, grads, strict=True):
+            if grad is not None:
+                weight += self._change(weight, state, grad / max(1, norm / limit) if limit else grad)
+        return norm
+
+    def _change(self, p, state, g):
+        option = self.options.get
+        lr, (b1, b2), eps, wd = option("lr"), option("betas"), option("eps"), option("weight_decay")
+        g = -g if option("maximize") else g
+        g = g if option("adam_w_mode", True) else g + wd * p
+        t = state["t"] = state["t"] + 1
+        m = state["m"] = b1 * state["m"] + (1 - b1 if option("grad_averaging", True) else 1) * g
+        v = state["v"] = b2 * state["v"] + (1 - b2) * g * g
+        if option("amsgrad"):
+            v = state["peak"] = torch.maximum(state["peak"], v)
+        c1, c2 = (1 - b1**t, 1 - b2**t) if option("bias_correction", True) else (1, 1)
+        a = lr * math.sqrt(c2) / c1
+        if self.name == "FairseqAdam":
+            return -lr * wd * p - a * m / (v.sqrt() + eps)
+        if self.name == "JukeboxAdam":
+            return -a * (m / ((v + eps).sqrt() if option("eps_inside_sqrt") else v.sqrt() + eps) + wd * p)
+        u = (m / c1) / ((v / c2).sqrt() + eps) + (wd * p if option("adam_w_mode", True) else 0)
+        adaptive = self.name == "LAMB" and (wd or option("use_nvlamb")) and p.any() and u.any()
+        return -lr * u * (p.norm() / u.norm() if adaptive else 1)
+
+
+def noise(shape, seed, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def take_steps(optimizer, seeds, reference=None, **arguments):
+    """One step on random gradients for each seed."""
+    params = params_of(optimizer)
+    for seed in seeds:
+        for index, param in enumerate(params):
+            param.grad = noise(param.shape, 1000 * seed + index, param.dtype).to(param.device)
+        optimizer.step(**arguments)
+        if reference:
+            reference.step([param.grad for param in params], **arguments)
+
+
+def assert_matches(optimizer, reference, atol=2e-6):
+    for param, expected in zip(params_of(optimizer), reference.weights, strict=True):
+        torch.testing.assert_close(optimizer.full_precision(param).cpu().double(), expected, rtol=0, atol=atol)
+
+
+def snapshot(optimizer):
+    """The bytes of every weight and state tensor."""
+    tensors = {(index, "weight"): param for index, param in enumerate(params_of(optimizer))}
+    for index, param in enumerate(params_of(optimizer)):
+        tensors.update({(index, key): value for key, value in optimizer.state.get(param, {}).items()})
+    flat = {key: tensor.detach().cpu().flatten().clone() for key, tensor in tensors.items()}
+    return {key: (t.dtype, t.view(torch.uint8).numpy().tobytes() if t.numel() else b"") for key, t in flat.items()}
