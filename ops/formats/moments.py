@@ -79,7 +79,8 @@ class HalfMoment(ScaledMoment):
         return f"HalfMoment<{cpp_bool(self.squared)}, {cpp_bool(self.stochastic)}>"
 
     def _scale_for(self, peaks: Tensor) -> Tensor:
-        return torch.exp2(peaks.log2().floor() - 14)
+        exponents = peaks.log2().floor() - 14
+        return 2.0**exponents if peaks.device.type == "xla" else exponents.exp2()  # XLA leaves exp2 to the host
 
     def _compress(self, ratio: Tensor, dither: Tensor | None) -> Tensor:
         return narrow(ratio.clamp(min=2.0**-24) if self.squared else ratio, torch.float16, dither)

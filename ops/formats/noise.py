@@ -26,11 +26,16 @@ class Noise:
         self._mixed = _fold(counter, 15) * 0x735A2D97
 
     def bits(self, squared: bool = False) -> Tensor:
-        return (self._mixed >> 16 if squared else self._mixed) & 0xFFFF
+        return (_shifted(self._mixed, 16) if squared else self._mixed) & 0xFFFF
 
 
 def _fold(x: Tensor, shift: int) -> Tensor:
-    return x ^ (x >> shift & (1 << 32 - shift) - 1)
+    return x ^ (_shifted(x, shift) & (1 << 32 - shift) - 1)
+
+
+def _shifted(x: Tensor, shift: int) -> Tensor:
+    # XLA shifts by dividing, which rounds a negative number the other way unless nothing remains.
+    return (x & -(1 << shift) if x.device.type == "xla" else x) >> shift
 
 
 def _wrapped(value: int) -> int:

@@ -109,7 +109,7 @@ def test_the_16_bit_hook_passes_sparse_gradients_on():
 @pytest.mark.parametrize("views", [False, True])
 @on_ranks(2, 3)
 def test_zero_redundancy_matches_whole_state_and_resumes(views):
-    def build(zero):
+    def build(rule, zero):
         model = make_model(torch.bfloat16)
         options = {"lr": 0.01, "moments": "int8", "rounding": "nearest", "max_grad_norm": None, "backend": "fused"}
         if zero:
@@ -117,7 +117,7 @@ def test_zero_redundancy_matches_whole_state_and_resumes(views):
         return model, rule(model.parameters(), **options)
 
     for rule in halfstep.AdamW, halfstep.LAMB:
-        (whole, plain), (first, saver), (second, loader) = build(False), build(True), build(True)
+        (whole, plain), (first, saver), (second, loader) = (build(rule, zero) for zero in (False, True, True))
         train(first, saver, range(3), halfstep.GradReducer(first.parameters()))
         saver.consolidate_state_dict(to=0)
         saved = [saver.state_dict() if dist.get_rank() == 0 else None]
