@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -104,8 +105,18 @@ def _explain(error: BaseException) -> str | None:
         return describe_omegaconf_error(error)
     if isinstance(error, OSError) and error.errno is not None:
         return f"{error}. hydra.run.dir and hydra.sweep.dir say where a run writes."
+    if isinstance(error, UnicodeDecodeError) and (path := _config_being_read(error)):
+        return f"The config file {path} is not UTF-8 ({error}). Save it as UTF-8."
     if isinstance(error, yaml.YAMLError):
         return f"A config file is not valid YAML: {error}"
+    return None
+
+
+def _config_being_read(error: BaseException) -> str | None:
+    """Hydra does not say which file it could not decode."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == "load_config" and "config_path" in frame.f_locals:
+            return str(frame.f_locals["config_path"])
     return None
 
 

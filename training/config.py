@@ -115,6 +115,10 @@ class RunConfig:
 ConfigStore.instance().store(name="halfstep_run", node=RunConfig)
 
 _GROUPS = ("task", "optimizer", "scaler", "lr_scheduler", "comm")
+_HOW_TO_CHOOSE = (
+    "Start your YAML file with `defaults: [config, _self_]`, and choose a group's option in that list "
+    "(`override optimizer: adamw`, `override precision: bf16`) or on the command line (optimizer=adamw)."
+)
 _ELSEWHERE = {
     "lr": "optimization.lr",
     "optimizer.lr": "optimization.lr",
@@ -127,10 +131,7 @@ def parse_config(composed: DictConfig) -> RunConfig:
     """The checked config, free of omegaconf objects. The registries' groups become plain dicts."""
     for group in _GROUPS:
         if OmegaConf.select(composed, f"{group}._name") is None:
-            raise ConfigError(
-                f"The config chooses no {group}. Start your YAML file with `defaults: [config, _self_]`, "
-                f"and choose in that list, as `override {group}: NAME`, or on the command line, as {group}=NAME."
-            )
+            raise ConfigError(f"The config chooses no {group}. {_HOW_TO_CHOOSE}")
     try:
         values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
         config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(RunConfig), values))
@@ -147,4 +148,8 @@ def describe_omegaconf_error(error: OmegaConfBaseException) -> str:
             return f"Unknown key {error.full_key!r}. A run sets this as {_ELSEWHERE[error.full_key]}."
         prefix = str(error.full_key).removesuffix(str(error.key))
         return describe_unknown("key", error.full_key, [prefix + name for name in fields if name != "_name"])
-    return f"Bad value for {error.full_key or 'the config'}: {str(error).splitlines()[0]}"
+    cause = str(error).splitlines()[0]
+    # A YAML file without a defaults list, or one that says `optimizer: adamw`.
+    lacks_section = fields is None and error.full_key in RunConfig.__dataclass_fields__ and "not in struct" in cause
+    advice = f". {_HOW_TO_CHOOSE}" if lacks_section or "str is not a subclass" in cause else ""
+    return f"Bad value for {error.full_key or 'the config'}: {cause}{advice}"

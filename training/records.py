@@ -21,6 +21,8 @@ from halfstep.training.config import CommonConfig
 
 log = logging.getLogger("halfstep")
 
+_SUMMARY_VERSION = 1
+
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -61,7 +63,7 @@ def run_log(run_dir: Path) -> Iterator[None]:
 
 def write_summary(run_dir: Path, summary: dict[str, Any]) -> None:
     if ranks.rank() == 0:
-        text = json.dumps(_json_safe(summary), indent=2) + "\n"
+        text = json.dumps({"format_version": _SUMMARY_VERSION, **_json_safe(summary)}, indent=2) + "\n"
         write_atomically(run_dir / "summary.json", lambda stream: stream.write(text.encode()))
 
 

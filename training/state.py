@@ -23,6 +23,18 @@ from halfstep.training.updater import Updater
 
 log = logging.getLogger("halfstep")
 
+_SECTIONS = {
+    "model",
+    "optimizer",
+    "scaler",
+    "comm",
+    "full_precision",
+    "other_ranks",
+    "progress",
+    "requires",
+    "settings",
+}
+
 
 @dataclass
 class Progress:
@@ -128,7 +140,7 @@ class TrainingState:
 
     def _read(self, path: Path) -> dict[str, Any]:
         saved = read_checkpoint(path, mmap=ranks.count() > 1)
-        missing = {"model", "full_precision", "progress", "requires", "settings"} - saved.keys()
+        missing = _SECTIONS - saved.keys()
         if missing:
             raise ConfigError(f"{path} is not a checkpoint of this trainer: it lacks {', '.join(sorted(missing))}.")
         difference = next(self._model_differences(saved), None)

@@ -1,0 +1,127 @@
+"""The trainer under torchrun, with gloo on loopback."""
+
+import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from trainer_runs import TRAIN_PY, USER_DIR, Results, arguments_for, assert_same_state, child_environment, mishap
+
+pytestmark = pytest.mark.integration
+
+SYNCHRONOUS = ["flat", "ddp", "fsdp"]
+# An eps this large keeps Adam from turning the rounding noise of a near-zero gradient into a whole step.
+CLIPPED = ("optimization.update_freq=2", "optimization.clip_norm=0.5", "optimizer.adam_eps=1e-5")
+NARROW = ("precision=bf16", "optimizer.moments=int8", "task.dim=128", "task.dropout=0.1", "optimization.clip_norm=1")
+BMUF = ("comm=bmuf", "comm.warmup_iterations=2", "comm.global_sync_iter=3", "precision=bf16")
+CONSTANT = "lr_scheduler=constant"
+
+
+def torchrun(ranks, folder, *arguments):
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous, *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=folder, env=child_environment(), **pipes) as process:
+        try:
+            out, err = process.communicate(timeout=240)
+        finally:
+            process.terminate()  # torchrun takes its ranks with it
+    return Results(folder, process.returncode, out, err)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_sweep_of_strategies_matches_one_process_on_the_same_global_batch(train, tmp_path, ranks):
+    settings = ("comm=flat,ddp,fsdp", "optimizer=adamw,lamb", *CLIPPED, f"dataset.batch_size={6 // ranks}")
+    default_folder = [each for each in arguments_for("", "-m", *settings) if not each.startswith("hydra.")]
+    done = torchrun(ranks, tmp_path, TRAIN_PY, *default_folder)
+    assert done.code == 0, done.err
+    assert done.out.count("Finished 6 updates") == 6
+    (folder,) = tmp_path.glob("multirun/*/*")
+    alone = {name: train(f"optimizer={name}", *CLIPPED, "dataset.batch_size=6") for name in ("adamw", "lamb")}
+    for number, (_, optimizer) in enumerate(itertools.product(SYNCHRONOUS, alone)):
+        job, expected = Results(folder).job(number), alone[optimizer]
+        assert job.summary["backend"] == "cpu" and min(job.column("grad_norm")) > 0.5
+        for key in ("loss", "grad_norm"):
+            assert job.column(key) == pytest.approx(expected.column(key), rel=1e-5)
+        assert job.summary["valid_loss"] == pytest.approx(expected.summary["valid_loss"], rel=1e-6)
+        torch.testing.assert_close(job.checkpoint["model"], expected.checkpoint["model"], rtol=1e-5, atol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(tmp_path_factory):
+    """Many runs by name, all in one start of torchrun. A run whose name ends in "+" continues the one without."""
+    root = tmp_path_factory.mktemp("ranks")
+    plans = {"refused": ("task.data=missing.txt",), "signal": (*mishap("SIGTERM", 2, rank=1), "common.log_interval=3")}
+    resumable = {comm: (f"comm={comm}", *NARROW) for comm in SYNCHRONOUS}
+    resumable["bmuf"] = BMUF
+    resumable["masters"] = ("comm=fsdp", USER_DIR, "optimizer=stock_adamw", "precision=fp16")
+    for name, settings in resumable.items():
+        plans[f"{name}-unbroken"] = plans[f"{name}+"] = (*settings, CONSTANT)
+        plans[name] = (*settings, CONSTANT, "optimization.max_update=4")
+    for comm in [*SYNCHRONOUS, "bmuf"]:
+        plans[f"{comm}-overflow"] = (f"comm={comm}", "precision=fp16", *mishap("nan", 2, rank=1))
+    for comm in SYNCHRONOUS:
+        plans[f"{comm}-wire"] = (f"comm={comm}", "comm.dtype=bf16")
+    plans["diverged"] = (*BMUF, *mishap("nan", *range(1, 70), rank=1), "optimization.max_update=70")
+    plans["finetuned"] = ("comm=fsdp", *NARROW, f"checkpoint.finetune_from_model={root}/flat", "optimization.lr=0")
+    order = sorted(plans, key=lambda name: (name == "finetuned", name))
+    commands = {name: arguments_for(root / name.rstrip("+"), *plans[name]) for name in order}
+    (root / "plan.json").write_text(json.dumps(commands))
+    done = torchrun(2, root, Path(__file__).with_name("commands_on_ranks.py"), root / "plan.json")
+    assert done.code == 0, done.err
+    codes = json.loads((root / "codes.json").read_text())
+
+    def results(name, code=0):
+        assert codes[name] == [code, code], done.err
+        return Results(root / name.rstrip("+"))
+
+    return results
+
+
+def test_strategies_resume_skip_and_stop_on_all_ranks_together(on_two_ranks, train):
+    for name in [*SYNCHRONOUS, "bmuf", "masters"]:
+        resumed, unbroken = on_two_ranks(f"{name}+"), on_two_ranks(f"{name}-unbroken")
+        assert "at update 4" in (resumed.folder / "train.log").read_text()
+        assert_same_state(resumed, unbroken)
+        assert resumed.rows[-1] == unbroken.rows[-1]
+
+    for comm in SYNCHRONOUS:
+        overflowed = on_two_ranks(f"{comm}-overflow")
+        assert overflowed.column("skipped") == [False, True, False, False, False, False, False]
+        assert overflowed.column("loss_scale") == [2**15] * 2 + [2**14] * 5
+    apart = on_two_ranks("bmuf-overflow")
+    assert (apart.summary["updates"], apart.summary["skipped"]) == (6, 1)
+    assert [own["scaler"]["scale"] for own in (apart.checkpoint, *apart.checkpoint["other_ranks"])] == [2**15, 2**14]
+
+    exact = train("dataset.batch_size=8")
+    for comm in SYNCHRONOUS:
+        error = abs(on_two_ranks(f"{comm}-wire").rows[0]["grad_norm"] / exact.rows[0]["grad_norm"] - 1)
+        assert 1e-6 < error < 4e-3
+
+    assert on_two_ranks("refused", code=1).summary["status"] == "refused"
+    assert on_two_ranks("diverged", code=1).summary["status"] == "diverged"
+    assert on_two_ranks("signal", code=143).checkpoint["progress"]["updates"] == 3
+
+    source, finetuned = on_two_ranks("flat+").checkpoint, on_two_ranks("finetuned").checkpoint
+    torch.testing.assert_close(finetuned["full_precision"], source["full_precision"], rtol=0, atol=0)
+
+    sharded = on_two_ranks("fsdp+")
+    before = sharded.checkpoint
+    alone = train(*NARROW, CONSTANT, "optimization.max_update=7", into=sharded.folder)
+    assert alone.rows[-1]["update"] == 7 and alone.checkpoint["progress"]["samples"] == 6 * 8 + 4
+    assert alone.summary["valid_loss"] < before["progress"]["valid_loss"]
+    assert "BMUF on 2 ranks" in train(*BMUF[3:], into=on_two_ranks("bmuf+").folder, code=1).err
+
+
+def test_a_dying_rank_ends_the_job_with_an_error_and_its_checkpoint_resumes(train, tmp_path):
+    settings = ("checkpoint.save_interval_updates=2", "optimizer.adam_eps=1e-5")
+    folder = tmp_path / "shared"
+    assert torchrun(2, tmp_path, TRAIN_PY, *arguments_for(folder, *settings, *mishap("SIGKILL", 4, rank=1))).code != 0
+    assert Results(folder).summary["status"] == "interrupted"
+    assert Results(folder).checkpoint["progress"]["updates"] == 2
+    resumed, unbroken = train(*settings, "dataset.batch_size=8", into=folder), train(*settings, "dataset.batch_size=8")
+    assert resumed.column("update") == [1, 2, 3, 4, 5, 6]
+    torch.testing.assert_close(resumed.checkpoint["model"], unbroken.checkpoint["model"], rtol=1e-5, atol=1e-6)

@@ -1,0 +1,68 @@
+import sys
+
+import pytest
+from trainer_runs import USER_DIR, mishap
+
+CASES = {
+    "optimizer=adamm": ["Unknown optimizer 'adamm'", "Did you mean 'adam'", "lamb"],
+    "precision=fp8": ["Unknown precision 'fp8'", "amp_bf16"],
+    "optimizer.moment=int8": ["Unknown key 'optimizer.moment'", "optimizer.moments"],
+    "+common.sead=1": ["Unknown key 'common.sead'", "common.seed"],
+    "+optimizer.nesterov=true": ["'nesterov'", "adam_betas"],
+    "optimizer.lr=0.1": ["optimization.lr"],
+    "optimizer.moments=int4": ["'int4'", "bf16, fp16, fp32, int8"],
+    "optimizer.adam_betas=(0.9, 1.5)": ["betas[1]", "below 1"],
+    "optimization.lr=fast": ["optimization.lr", "'fast'"],
+    "optimization.lr=nan": ["optimization.lr", "finite"],
+    "optimization.max_update=1.5": ["optimization.max_update", "Integer"],
+    "optimization.update_freq=0": ["optimization.update_freq", "at least 1"],
+    "optimization.clip_norm=-1": ["optimization.clip_norm", "at least 0"],
+    "lr_scheduler.warmup_updates=-1": ["lr_scheduler.warmup_updates"],
+    "task.heads=5": ["task.dim (32)", "task.heads (5)"],
+    "task.data=missing.txt": ["missing.txt", "No such file"],
+    "task.data=${nowhere}": ["task.data", "'nowhere'"],
+    "comm.dtype=int8": ["comm.dtype", "bf16"],
+    "common.device=cuda:99": ["cuda:99", "auto, cpu"],
+    "common.tpu=true": ["common.tpu=true contradicts common.device=cpu"],
+    "common.user_dir=missing": ["missing does not exist"],
+    "checkpoint.finetune_from_model=missing.pt": ["missing.pt", "No such file"],
+    "checkpoint.save_dir=/dev/null/saves": ["checkpoint.save_dir", "Not a directory"],
+    "hydra.run.dir=/dev/null/run": ["hydra.run.dir", "Not a directory"],
+    "precision=fp32,bf16": ["--multirun"],
+}
+
+
+@pytest.mark.parametrize("setting", CASES)
+def test_a_mistake_gets_a_short_message_with_its_cause(train, setting):
+    message = train(setting, code=1).err
+    assert message.startswith("Refused: ") and len(message) < 500 and "Traceback" not in message
+    for words in CASES[setting]:
+        assert words in message
+
+
+def test_a_refusal_is_recorded_in_the_summary(train):
+    summary = train("precision=fp16", "optimizer.weights=split16", code=1).summary
+    assert (summary["status"], summary["valid_loss"], summary["updates"]) == ("refused", None, 0)
+    assert "split16" in summary["reason"]
+
+
+@pytest.mark.parametrize(
+    ("module", "settings", "advice"),
+    [
+        ("torch.utils.tensorboard", ["common.tensorboard=true"], "pip install tensorboard"),
+        ("torch_xla", ["common.tpu=true", "common.device=auto"], "`xla` extra"),
+    ],
+)
+def test_a_missing_extra_is_named(train, monkeypatch, module, settings, advice):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert advice in train(*settings, code=1).err
+
+
+def test_a_value_that_a_downstream_optimizer_rejects_is_a_refusal(train):
+    message = train(USER_DIR, "optimizer=stock_adamw", "optimizer.eps=-1", code=1).err
+    assert message.startswith("Refused: optimizer=stock_adamw") and "Invalid epsilon" in message
+
+
+def test_a_bug_in_downstream_code_keeps_its_traceback(train):
+    with pytest.raises(RuntimeError, match="a bug in the task"):
+        train(*mishap("raise", 2))

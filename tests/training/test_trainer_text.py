@@ -1,0 +1,133 @@
+import gzip
+import tracemalloc
+
+import pytest
+from trainer_runs import TINY
+
+from halfstep import ConfigError
+from halfstep.training.byte_lm import ByteLM
+from halfstep.training.text import read_text
+
+TEXT = "Déjà vu, naïve café.\n\nA second paragraph follows here.\n" * 20
+FORMS = {
+    "BOM": TEXT.encode("utf-8-sig"),
+    "CRLF": TEXT.replace("\n", "\r\n").encode(),
+    "CR": TEXT.replace("\n", "\r").encode(),
+    "no last newline": TEXT[:-1].encode(),
+    "UTF-16 with CRLF": TEXT.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 BE": ("\ufeff" + TEXT).encode("utf-16-be"),
+    "unmarked UTF-16 LE": TEXT.encode("utf-16-le"),
+    "unmarked UTF-16 BE": TEXT.encode("utf-16-be"),
+    "UTF-32": TEXT.encode("utf-32"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_usual_form_of_a_file_gives_the_same_bytes(tmp_path, form):
+    (tmp_path / "text").write_bytes(FORMS[form])
+    assert read_text(tmp_path / "text") == TEXT.encode()
+
+
+def test_latin_1_is_not_guessed_but_can_be_named(tmp_path):
+    (tmp_path / "a.txt").write_bytes(TEXT.encode())
+    (tmp_path / "b.txt").write_bytes(TEXT.encode("latin-1"))
+    with pytest.raises(ConfigError, match=r"b\.txt is not utf-8 text.*task\.encoding=latin-1"):
+        read_text(tmp_path)
+    assert read_text(tmp_path, "latin-1") == 2 * TEXT.encode()
+    with pytest.raises(ConfigError, match=r"Unknown task\.encoding 'latin-one'"):
+        read_text(tmp_path, "latin-one")
+
+
+def test_a_folder_is_read_in_name_order_without_its_clutter(tmp_path):
+    files = {"b/2.txt": "three", "b/1.txt": "two\n", "a.md": "one", "c": "", ".git/x": "\0", "Thumbs.db": "\0"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert read_text(tmp_path) == b"one\ntwo\nthree\n"
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (b"", "has 0 bytes of text"),
+        (b"\xef\xbb\xbf", "has 0 bytes of text"),
+        (b"too short", r"has 10 bytes of text, and task\.context=64 needs at least 129"),
+        (gzip.compress(TEXT.encode(), mtime=0), "not a text file"),
+        (TEXT.encode() * 10 + b"\0", "not a text file"),
+    ],
+    ids=["empty", "only a BOM", "short", "gzip", "late NUL"],
+)
+def test_what_cannot_be_trained_on_is_refused(tmp_path, contents, cause):
+    (tmp_path / "text").write_bytes(contents)
+    with pytest.raises(ConfigError, match=cause):
+        ByteLM(data=str(tmp_path / "text")).load_data()
+
+
+def test_a_large_text_is_in_memory_once(tmp_path):
+    size = (tmp_path / "text").write_bytes(FORMS["CRLF"] * 40_000)
+    tracemalloc.start()
+    try:
+        training, held_out = ByteLM(data=str(tmp_path / "text")).load_data()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.4 * size
+    assert training.untyped_storage().data_ptr() == held_out.untyped_storage().data_ptr()
+    assert training.untyped_storage().nbytes() < size
+
+
+def test_awkward_paths_need_no_quotes_for_hydra(train, tmp_path):
+    losses = set()
+    for name in ["plain.txt", "mes données (2).txt", "l'été [v2] & co.txt", "a=b.txt"]:
+        (tmp_path / name).write_bytes(FORMS["BOM"])
+        losses.add(train(f"task.data={name}", into=tmp_path / f"résultats de {name}").summary["valid_loss"])
+    assert len(losses) == 1
+
+
+YAML = """\
+defaults:
+  - config
+  - override optimizer: adamw
+  - override precision: fp16
+  - _self_
+
+# réglages
+optimization: {lr: 2e-3, clip_norm: "0.5"}
+optimizer:
+  adam_betas: (0.9, 0.98)
+  adam_eps: 1E-6
+  amsgrad: no
+"""
+
+
+def train_from_yaml(train, tmp_path, contents, **options):
+    (tmp_path / "mine.yaml").write_bytes(contents)
+    return train(f"--config-dir={tmp_path}", "--config-name=mine", base=TINY, **options)
+
+
+@pytest.mark.parametrize("contents", [YAML.encode(), YAML.replace("\n", "\r\n").encode("utf-8-sig")], ids=["lf", "bom"])
+def test_hand_typed_yaml_equals_the_command_line(train, tmp_path, contents):
+    settings = ("optimizer=adamw", "precision=fp16", "optimization.lr=0.002", "optimization.clip_norm=0.5")
+    expected = train(*settings, "optimizer.adam_betas=[0.9,0.98]", "optimizer.adam_eps=0.000001")
+    assert train_from_yaml(train, tmp_path, contents).rows == expected.rows
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (YAML.encode("utf-16"), "UTF-8"),
+        (YAML.encode("latin-1"), "UTF-8"),
+        (YAML.replace("  adam_eps", "\tadam_eps").encode(), "line 11"),
+        (YAML.replace("2e-3", "'0,002'").encode(), "optimization.lr"),
+        (YAML.replace("adam_eps", "adam_epsilon").encode(), "optimizer.adam_eps"),
+        (YAML.replace("optimization:", "optimisation:").encode(), "Did you mean 'optimization'"),
+        (YAML.encode() + b"optimization: {lr: 1}\n", "duplicate key optimization"),
+        (b"defaults: [config, _self_]\noptimizer: adamw\n", "override optimizer"),
+        (b"defaults: [config, _self_]\nprecision: bf16\n", "override precision"),
+        (b"optimizer: adamw\n", "defaults: [config, _self_]"),
+    ],
+    ids=["utf-16", "latin-1", "tab", "comma", "key", "section", "twice", "optimizer", "precision", "no defaults"],
+)
+def test_a_mistake_in_yaml_is_named(train, tmp_path, contents, cause):
+    message = train_from_yaml(train, tmp_path, contents, code=1).err
+    assert cause in message and "Traceback" not in message

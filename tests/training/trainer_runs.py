@@ -1,0 +1,99 @@
+"""Runs the trainer through its command line, and reads what it leaves."""
+
+import json
+import logging
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from halfstep.training.cli import main
+
+TRAIN_PY = Path(__file__).parents[2] / "train.py"
+PLUGINS = Path(__file__).with_name("downstream_plugins.py")
+USER_DIR = f"common.user_dir={PLUGINS}"
+TINY = (
+    "task.layers=1",
+    "task.dim=32",
+    "task.context=16",
+    "dataset.batch_size=4",
+    "dataset.max_valid_samples=12",
+    "optimization.max_update=6",
+    "lr_scheduler.warmup_updates=2",
+    "common.device=cpu",
+)
+
+
+@dataclass
+class Results:
+    folder: Path
+    code: int = 0
+    out: str = ""
+    err: str = ""
+
+    @property
+    def summary(self):
+        return json.loads((self.folder / "summary.json").read_text())
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def checkpoint_path(self):
+        return self.folder / "checkpoint_last.pt"
+
+    @property
+    def checkpoint(self):
+        return torch.load(self.checkpoint_path, weights_only=True)
+
+    def column(self, key):
+        return [row[key] for row in self.rows]
+
+    def job(self, number):
+        return Results(self.folder / str(number))
+
+
+def arguments_for(folder, *settings, base=TINY):
+    """A later setting replaces an earlier one with the same key."""
+    flags = [setting for setting in settings if setting.startswith("-")]
+    place = f"hydra.{'sweep' if '-m' in flags else 'run'}.dir={folder}"
+    overrides = {each.partition("=")[0]: each for each in (place, *base, *settings) if each not in flags}
+    return [*flags, *overrides.values()]
+
+
+def mishap(kind, *at, rank=0):
+    """The settings that make the training batches numbered `at` go wrong."""
+    return USER_DIR, "task=mishap", f"task.mishap={kind}", f"task.at={list(at)}", f"task.rank={rank}"
+
+
+def run_main(arguments):
+    """The exit code of the command, run in this process."""
+    root = logging.getLogger()
+    with (
+        mock.patch.object(sys, "argv", ["train.py", *arguments]),
+        mock.patch.multiple(root, handlers=[], level=root.level),  # Hydra sets up logging for good
+    ):
+        try:
+            main()
+        except SystemExit as stop:
+            return stop.code
+    return 0
+
+
+def child_environment(**values):
+    return {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **values}
+
+
+def assert_same_state(ours, theirs):
+    """Bit for bit: weights, low bits, moments, step counts, the scaler, BMUF and the position in the data."""
+    ours, theirs = ours.checkpoint, theirs.checkpoint
+    for own, their in zip([ours, *ours["other_ranks"]], [theirs, *theirs["other_ranks"]], strict=True):
+        for key in ("model", "comm"):
+            torch.testing.assert_close(own[key], their[key], rtol=0, atol=0)
+        torch.testing.assert_close(own["optimizer"]["state"], their["optimizer"]["state"], rtol=0, atol=0)
+        assert own["scaler"] == their["scaler"]
+    assert {**ours["progress"], "step_time_ms": 0} == {**theirs["progress"], "step_time_ms": 0}
