@@ -1,0 +1,145 @@
+"""The whole optimizer step against its peers: python benchmarks/step.py [--device cuda] [race ...]"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import platform
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from peers import Contender, installed, torch_best, torch_fused
+from stream import streaming_loop
+from timing import Step, interleaved, median_ratio
+from workloads import MANY_SMALL, Shapes, gpt2_shapes, parameters
+
+import halfstep
+from halfstep.ops import backends
+from halfstep.optimizers import state_bytes
+
+CLIP = {"max_grad_norm": 1.0}
+
+
+@dataclass
+class Race:
+    """Speeds are given against the first peer."""
+
+    dtype: torch.dtype
+    peers: dict[str, Contender]
+    ours: dict[str, dict[str, Any]]
+    optimizer: type[halfstep.FusedOptimizer] = halfstep.AdamW
+    shapes: Shapes = field(default_factory=gpt2_shapes)
+
+
+RACES = {
+    "fp32": Race(
+        torch.float32,
+        {
+            "torch fused AdamW": torch_fused,
+            "DeepSpeed CPUAdam": installed("deepspeed.ops.adam.DeepSpeedCPUAdam", weight_decay=0.01),
+            "apex FusedAdam": installed("apex.optimizers.FusedAdam", weight_decay=0.01),
+        },
+        {"fp32": {}},
+    ),
+    "clipped": Race(torch.float32, {"torch's best": torch_best}, {"fp32, clipped": CLIP}),
+    "bf16": Race(
+        torch.bfloat16,
+        {"torch's best": torch_best},
+        {
+            "master, clipped": {**CLIP, "weights": "master"},
+            "split16, clipped": CLIP,
+            "split16, scaled and clipped": {**CLIP, "scale": 4.0},
+            "fp16 moments, split16, clipped": {**CLIP, "moments": "fp16"},
+            "int8 moments, split8, clipped": {**CLIP, "moments": "int8", "weights": "split8"},
+            "int8 moments, native, clipped": {**CLIP, "moments": "int8", "weights": "native"},
+        },
+    ),
+    "8bit": Race(
+        torch.bfloat16,
+        {
+            "bitsandbytes AdamW8bit": installed("bitsandbytes.optim.AdamW8bit", clip=True),
+            "torchao AdamW8bit": installed("torchao.optim.AdamW8bit", clip=True, bf16_stochastic_round=True),
+            "flashoptim FlashAdamW": installed("flashoptim.FlashAdamW", clip=True),
+        },
+        {"int8 moments, native, clipped": {**CLIP, "moments": "int8", "weights": "native"}},
+    ),
+    "kahan": Race(
+        torch.bfloat16,
+        {"optimi Kahan AdamW": installed("optimi.AdamW", kahan_sum=True)},
+        {"AnyPrecision, Kahan": {"use_kahan_summation": True, "weight_decay": 0.01}},
+        halfstep.AnyPrecisionAdamW,
+    ),
+    "lamb": Race(
+        torch.float32,
+        {
+            "pytorch-optimizer Lamb": installed("pytorch_optimizer.Lamb", weight_decay=0.01),
+            "apex FusedLAMB": installed("apex.optimizers.FusedLAMB"),
+        },
+        {"LAMB, clipped": {}},
+        halfstep.LAMB,
+    ),
+    "small": Race(torch.float32, {"torch fused AdamW": torch_fused}, {"2,000 x 256": {}}, shapes=MANY_SMALL),
+}
+
+
+def our_step(race: Race, options: dict[str, Any], device: torch.device) -> tuple[Step, int]:
+    """The step, and the bytes that it reads and writes."""
+    options, params = dict(options), parameters(race.shapes, race.dtype, device)
+    scale = torch.tensor(options.pop("scale"), device=device) if "scale" in options else None
+    optimizer = race.optimizer(params, backend="fused" if device.type in ("cpu", "cuda") else "portable", **options)
+    optimizer.prepare()
+    grads = sum(param.nbytes for param in params)
+    updated = grads + state_bytes(optimizer)
+    moved = grads + 2 * updated + grads * bool(optimizer.max_grad_norm)
+    return lambda: optimizer.step(scale=scale), moved + (grads + updated) * (race.optimizer is halfstep.LAMB)
+
+
+def run(name: str, race: Race, device: torch.device, rounds: int) -> None:
+    steps, moved = {}, {}
+    for label, build in race.peers.items():
+        try:
+            step = build(parameters(race.shapes, race.dtype, device))
+            step()
+            steps[label] = step
+        except Exception as error:  # a peer may be missing, or may not run on this device
+            print(f"{label} is left out: {type(error).__name__}: {str(error).splitlines()[0][:100]}")
+    for label, options in race.ours.items():
+        steps[f"halfstep {label}"], moved[f"halfstep {label}"] = our_step(race, options, device)
+    steps["streaming loop"], moved["streaming loop"] = streaming_loop(device)
+
+    times = interleaved(steps, rounds, device)
+    baseline, count = next(iter(times)), sum(map(math.prod, race.shapes))
+    print(f"\n{f'{name}: {count:,} parameters':<44}{'ms':>9}{'speed':>8}{'B/param':>9}{'GB/s':>8}{'of loop':>9}")
+    for label, seconds in times.items():
+        line = f"{label:<44}{1000 * statistics.median(seconds):>9.2f}"
+        if label == "streaming loop":
+            line += f"{moved[label] / statistics.median(seconds) / 1e9:>25.1f}"
+        else:
+            line += f"{median_ratio(times[baseline], seconds):>7.2f}x"
+        if label.startswith("halfstep"):
+            share = median_ratio(times["streaming loop"], seconds) * moved[label] / moved["streaming loop"]
+            line += f"{moved[label] / count:>9.1f}{moved[label] / statistics.median(seconds) / 1e9:>8.1f}{share:>9.0%}"
+        print(line, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("races", nargs="*", metavar="race", help=f"of {', '.join(RACES)}; by default all")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.races) - set(RACES):
+        parser.error(f"unknown race {unknown.pop()!r}; choose from {', '.join(RACES)}")
+    device = torch.empty(0, device=arguments.device).device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    kind = backends.runtime_for(device).kind if device.type in ("cpu", "cuda") else "portable"
+    print(f"{device} ({kind}), {platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    for name in arguments.races or RACES:
+        run(name, RACES[name], device, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
