@@ -8,7 +8,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 
 import hydra
@@ -22,9 +22,11 @@ from halfstep.plugins import list_user_modules, load_plugins
 from halfstep.registry import ConfigError, describe_unknown
 from halfstep.training import ranks
 from halfstep.training.config import describe_omegaconf_error
+from halfstep.training.devices import start_xla
 from halfstep.training.job import SWEPT_KEYS, run_job
 
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^()\[\]]*[)\]])")
+_XLA_AFTER_ANOTHER_DEVICE = re.compile(r"common\.(tpu|device)=.*,\s*(true|xla)", re.IGNORECASE)
 
 
 def main() -> None:
@@ -37,6 +39,9 @@ def main() -> None:
         # A launcher's worker must import the user's classes to unpickle its job, before any of our code runs.
         import_path = [os.environ.get("PYTHONPATH"), *(str(path.parent) for path in list_user_modules(user_dir)[:1])]
         pythonpath = {"PYTHONPATH": os.pathsep.join(filter(None, import_path))} if user_dir else {}
+        if sweeps and any(map(_XLA_AFTER_ANOTHER_DEVICE.match, sys.argv)):
+            with suppress(ConfigError):  # the job that asks for XLA is refused
+                start_xla()
         with ranks.process_group():
             if ranks.rank() > 0:
                 logging.disable(logging.INFO)

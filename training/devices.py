@@ -67,13 +67,18 @@ def launch_pending(device: torch.device) -> None:
         torch_xla.sync()
 
 
-def _xla_device(requested: str) -> torch.device:
-    if requested not in ("auto", "xla"):
-        raise ConfigError(f"common.tpu=true contradicts common.device={requested}. Drop one of them.")
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        raise ConfigError("common.tpu=true trains in one process. Start it without torchrun.")
+def start_xla() -> torch.device:
+    """Must precede the first backward pass of the process, at which autograd counts the devices for good."""
     try:
         import torch_xla
     except ImportError as error:
         raise ConfigError(f"common.tpu=true needs torch-xla ({error}). Install halfstep's `xla` extra.") from None
     return torch_xla.device()
+
+
+def _xla_device(requested: str) -> torch.device:
+    if requested not in ("auto", "xla"):
+        raise ConfigError(f"common.tpu=true contradicts common.device={requested}. Drop one of them.")
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        raise ConfigError("common.tpu=true trains in one process. Start it without torchrun.")
+    return start_xla()

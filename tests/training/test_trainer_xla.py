@@ -5,6 +5,9 @@ import os
 import pytest
 from trainer_runs import assert_same_state, mishap
 
+from halfstep.training.devices import start_xla
+from halfstep.training.loop import Loop
+
 pytestmark = pytest.mark.xla
 
 XLA = ("common.device=auto", "common.tpu=true")
@@ -17,12 +20,11 @@ def xla_metrics():
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     from torch_xla.debug import metrics
 
+    start_xla()
     return metrics
 
 
 def test_with_a_changing_lr_and_an_overflow_it_matches_the_cpu_and_stops_compiling(train, xla_metrics, monkeypatch):
-    from halfstep.training.loop import Loop
-
     step, counts = Loop._step, []
 
     def counted_step(*arguments):
