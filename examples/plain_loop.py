@@ -5,6 +5,7 @@ python examples/plain_loop.py --steps 300 --checkpoint plain_loop.pt
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -26,7 +27,7 @@ def train(steps: int, checkpoint: Path | None) -> None:
     model.to(device, torch.float16)
     optimizer = halfstep.AdamW(model.parameters(), lr=3e-3, moments="int8", max_grad_norm=1.0)
     scaler = halfstep.build_scaler("dynamic")
-    parts = {"model": model, "optimizer": optimizer, "scaler": scaler}
+    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
     print(f"{optimizer.backend} backend, {optimizer.bytes_per_param():.1f} bytes per parameter")
 
     done = 0

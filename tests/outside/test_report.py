@@ -122,6 +122,7 @@ def test_each_setting_is_compared_with_the_fp32_run_that_trains_the_same_thing(s
     assert sweep.heading[1:5] == ["optimizer", "optimization.lr", "precision", "status"]
     assert sweep.column("baseline_row") == ["2", "2", "4", "4", "6", "6", "", "", "4"]
     assert text.count("Cheapest") == 3
+    assert "Lowest loss: #2 optimizer=adam optimization.lr=0.1 precision=fp32, with 2.0000." in text
     assert "No finished fp32 run matches #7, #8." in text
 
     assert "Cheapest within 1% of baseline (#1)" in sweep.report("--baseline", sweep.folder / "0")

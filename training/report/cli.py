@@ -6,6 +6,7 @@ import argparse
 import importlib.util
 import io
 import math
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         comparison = Comparison(find_runs(arguments.folders), arguments.tolerance, arguments.baseline)
     except ReportError as error:
         raise SystemExit(f"halfstep-report: {error}") from None
-    print(describe(comparison), end="\n\n", flush=True)
+    _say(describe(comparison) + "\n")
 
     output = arguments.output or arguments.folders[0]
     can_plot = importlib.util.find_spec("matplotlib") is not None
@@ -35,9 +36,16 @@ def main(argv: Sequence[str] | None = None) -> None:
             f"halfstep-report: Cannot write {error.filename or output}: {error.strerror}. "
             "Choose another folder with --output."
         ) from None
-    print(printable(f"Wrote {', '.join(path.name for path in written)} to {output}"))
+    _say(printable(f"Wrote {', '.join(path.name for path in written)} to {output}"))
     if not (can_plot or arguments.no_plots):
-        print("For pictures, install matplotlib, which is halfstep's `plot` extra.")
+        _say("For pictures, install matplotlib, which is halfstep's `plot` extra.")
+
+
+def _say(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # as after `| head`; the files are still wanted
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _write_files(comparison: Comparison, folder: Path, plots: bool) -> list[Path]:

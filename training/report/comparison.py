@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -59,6 +60,10 @@ class Row:
     settings: Settings
     runs: list[Run] = field(default_factory=list)
     baseline: Row | None = None
+
+    @functools.cached_property
+    def items(self) -> frozenset[tuple[str, Any]]:
+        return frozenset(self.settings.items())
 
     @property
     def finished(self) -> list[Run]:
@@ -193,10 +198,7 @@ def _baseline_for(row: Row, candidates: Sequence[Row]) -> Row | None:
 
 
 def _alike(row: Row, candidates: Iterable[Row], may_differ: Callable[[str], bool]) -> list[Row]:
-    def essentials(settings: Settings) -> Settings:
-        return {key: value for key, value in settings.items() if not may_differ(key)}
-
-    return [other for other in candidates if essentials(other.settings) == essentials(row.settings)]
+    return [other for other in candidates if all(may_differ(key) for key, _ in row.items ^ other.items)]
 
 
 def _embellishments(row: Row) -> tuple[bool, float]:

@@ -102,8 +102,9 @@ class _Painter:
             for row, line in lines.items():
                 style = self._line(row)
                 axes.plot(steps, line, marker="." if np.isfinite(line).sum() == 1 else "", **style)
-            # A run on its way to infinity would flatten all the others.
-            _fit(axes, [line for row, line in lines.items() if self._is_on_scale(row)])
+            # A run on its way to infinity would flatten all the others, and so would a lag from early skips.
+            first = len(steps) // 4 if lines is gaps else 0
+            _fit(axes, [line[first:] for row, line in lines.items() if self._is_on_scale(row)])
             axes.set_ylabel(name)
         all_axes[0].set_title("Training loss" + (f", mean of every {width} steps" if width > 1 else ""), loc="left")
         all_axes[-1].set_xlabel("step")
@@ -186,11 +187,11 @@ class _Painter:
         return {"color": colour, "marker": marker, "markersize": 8, "markerfacecolor": "none", "linestyle": ""}
 
     def _look(self, row: Row) -> tuple[str, int]:
-        """The same in every picture. Baselines are black."""
-        baselines = self._comparison.baselines
-        if row in baselines:
-            return "black", baselines.index(row)
-        lap, position = divmod([other for other in self._rows if other not in baselines].index(row), len(_COLOURS))
+        """The same in every picture. A baseline is black if it is the only one."""
+        black = self._comparison.baselines if len(self._comparison.baselines) == 1 else []
+        if row in black:
+            return "black", 0
+        lap, position = divmod([other for other in self._rows if other not in black].index(row), len(_COLOURS))
         return _COLOURS[position], lap
 
     def _legend(self, axes: Any, styles: dict[Row, dict[str, Any]]) -> None:

@@ -12,7 +12,7 @@ from halfstep.training.report.comparison import Comparison, Row
 def write_csv(comparison: Comparison, path: Path) -> None:
     records = [_record(comparison, row) for row in comparison.rows]
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
-        lines = [records[0].keys(), *(record.values() for record in records)]
+        lines = [list(records[0]), *(list(record.values()) for record in records)]
         csv.writer(stream).writerows(map(_cell, line) for line in lines)
 
 

@@ -90,7 +90,14 @@ def _problems(comparison: Comparison) -> Iterator[str]:
 
 
 def _verdicts(comparison: Comparison) -> Iterator[str]:
+    several = len(comparison.baselines) > 1
+    if several:
+        losses = {row: row.loss.mean for row in comparison.rows if row.loss and row.status == "finished"}
+        if lowest := min(losses, key=losses.__getitem__, default=None):
+            yield f"Lowest loss: #{lowest.number} {label(comparison, lowest)}, with {_spread(lowest.loss)}."
     for baseline in comparison.baselines:
+        if several and sum(row.baseline is baseline for row in comparison.rows) == 1:
+            continue  # as in a sweep of learning rates, where there is nothing to choose
         within = f"within {comparison.tolerance} of {comparison.reference} (#{baseline.number})"
         best = comparison.cheapest(baseline)
         if best is None:
