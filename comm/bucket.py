@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from halfstep.comm.wire import gradient_dtype
 from halfstep.ops.copy import TensorCopier
 
 _ALIGNMENT = 8  # elements, so that every slot starts on a 16-byte boundary
@@ -19,8 +20,8 @@ class Bucket:
         self.flat = torch.zeros(sum(sizes) + extra, dtype=dtype, device=params[0].device)
         *pieces, self.tail = self.flat.split([*sizes, extra])
         self._slots = [piece[: p.numel()].view(p.shape) for piece, p in zip(pieces, params, strict=True)]
-        # A gradient must have its parameter's dtype, and torch's fused optimizers also assume its strides.
-        self._as_view = [views and param.dtype == dtype and param.is_contiguous() for param in params]
+        # A gradient must keep its dtype, and torch's fused optimizers also assume its parameter's strides.
+        self._as_view = [views and gradient_dtype(p) == dtype and p.is_contiguous() for p in params]
         self._packer, self._unpacker = TensorCopier(backend), TensorCopier(backend)
 
     def pack(self, factor: float) -> None:
@@ -45,7 +46,7 @@ class Bucket:
                 param.grad = slot.detach()
                 continue
             if param.grad is None:
-                param.grad = torch.empty_like(param)
+                param.grad = torch.empty_like(param, dtype=gradient_dtype(param))
             slots.append(slot)
             grads.append(param.grad)
         if grads:

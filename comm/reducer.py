@@ -12,7 +12,7 @@ from torch import Tensor
 
 from halfstep.comm.bucket import Bucket
 from halfstep.comm.flat import plan_buckets
-from halfstep.comm.wire import wire_dtype
+from halfstep.comm.wire import gradient_dtype, wire_dtype
 from halfstep.ops.sharding import is_sharded
 from halfstep.registry import ConfigError
 
@@ -107,7 +107,7 @@ class GradReducer:
         for param in params:
             if not param.is_floating_point():
                 raise TypeError(f"{self._names[param]} is {param.dtype}; GradReducer takes real floating point.")
-        dtypes = [self.dtype or param.dtype for param in params]
+        dtypes = [self.dtype or gradient_dtype(param) for param in params]
         self._buckets: list[Bucket] = []
         for indices in plan_buckets(params, dtypes, self.bucket_cap_mb):
             members, extra = [params[index] for index in indices], 0 if self._buckets else len(params)
@@ -133,7 +133,7 @@ class GradReducer:
 
 
 def _signature(param: Tensor) -> tuple[object, ...]:
-    return param.shape, param.dtype, param.device, param.is_contiguous()
+    return param.shape, gradient_dtype(param), param.device, param.is_contiguous()
 
 
 def _names_by_parameter(params: Iterable[Tensor] | Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:

@@ -16,6 +16,10 @@ _WIRE_DTYPES = {
 }
 
 
+def gradient_dtype(param: torch.Tensor) -> torch.dtype:
+    return getattr(param, "grad_dtype", None) or param.dtype
+
+
 def wire_dtype(dtype: torch.dtype | str) -> torch.dtype:
     name = str(dtype).removeprefix("torch.")
     if name not in _WIRE_DTYPES:

@@ -107,6 +107,8 @@ class FusedOptimizer(Optimizer):
             if self._inside_zero and (max_norm or scale is not None):
                 raise callers.zero_refusal("max_grad_norm" if max_norm else "the overflow check of a scale")
             recipes = list(map(self._recipe, self.param_groups))
+            if max_norm or scale is not None or any(recipe.rule.layer_factor for recipe in recipes):
+                callers.refuse_flat_shards(self.param_groups)
             hypers = [hyper_of(group, recipe.rule) for group, recipe in zip(self.param_groups, recipes, strict=True)]
             self.last_step = self._planner.step(self.param_groups, self.state, recipes, hypers, scale, max_norm)
         return loss

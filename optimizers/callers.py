@@ -1,14 +1,16 @@
-"""torch's wrappers change what a call means: GradScaler by setting attributes, and two others without a word."""
+"""torch's wrappers change what a call means: GradScaler by setting attributes, and others without a word."""
 
 from __future__ import annotations
 
 import inspect
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -43,6 +45,17 @@ def zero_refusal(option: str) -> ConfigError:
         f"ZeroRedundancyOptimizer shows each rank only its share of the gradients, so {option} would act on the norm "
         "of that share. Pass max_grad_norm=None and call torch.nn.utils.clip_grad_norm_ before the step, or use FSDP2."
     )
+
+
+def refuse_flat_shards(groups: Sequence[dict[str, Any]]) -> None:
+    """For a step that needs a norm. The first FSDP shows its shards as plain tensors, with no word of the rest."""
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return
+    if any(hasattr(param, "_fsdp_flattened") for group in groups for param in group["params"]):
+        raise ConfigError(
+            "FullyShardedDataParallel shows each rank only its shard, so clipping, the overflow check and LAMB's "
+            "norms would act on that shard alone. Use FSDP2 (torch.distributed.fsdp.fully_shard)."
+        )
 
 
 def inside_state_initialisation() -> bool:

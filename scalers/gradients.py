@@ -14,6 +14,7 @@ from halfstep.ops.errors import warn_once
 from halfstep.ops.measure import GradientMeter
 from halfstep.ops.sharding import local_part
 from halfstep.ops.verdict import StepResult
+from halfstep.optimizers.callers import refuse_flat_shards
 from halfstep.optimizers.parameters import parameters_of
 
 
@@ -28,6 +29,7 @@ class InPlaceUnscaler:
 
     @torch.no_grad()
     def __call__(self, optimizer: Optimizer, divisor: Tensor | None, allowed: Tensor) -> StepResult:
+        refuse_flat_shards(optimizer.param_groups)
         params = parameters_of(optimizer.param_groups)
         if optimizer not in self._tools:
             # Nobody chose a backend here, so a device or dtype without kernels deserves no warning.

@@ -15,7 +15,7 @@ from halfstep.ops.copy import TensorCopier
 from halfstep.ops.measure import GradientMeter
 from halfstep.ops.sharding import local_part, placed_like
 from halfstep.ops.verdict import StepResult
-from halfstep.optimizers.callers import combined_scale
+from halfstep.optimizers.callers import combined_scale, inside_zero, refuse_flat_shards
 from halfstep.optimizers.footprint import state_bytes
 from halfstep.optimizers.naming import describe_parameter
 from halfstep.optimizers.options import Group, parse_option
@@ -48,6 +48,11 @@ class MasterWeights(Optimizer):
         max_grad_norm: float | None = None,
         backend: str = "auto",
     ) -> None:
+        if inside_zero():
+            raise ConfigError(
+                "ZeroRedundancyOptimizer would load checkpoints past MasterWeights, and show it one share of the "
+                "gradients. Give it a halfstep optimizer, or use FSDP2."
+            )
         built = params if isinstance(params, Optimizer) else None
         if (built is None) == (make_optimizer is None):
             raise ConfigError("MasterWeights takes either an optimizer, or parameters and a function that builds one.")
@@ -99,6 +104,8 @@ class MasterWeights(Optimizer):
         self._check_step()
         scale = combined_scale(self, scale)
         checked = scale is not None or bool(self.max_grad_norm)
+        if checked:
+            refuse_flat_shards(self.param_groups)
         grads = [param.grad for param in parameters_of(self.param_groups)]
         result = self._meter(grads, scale, self.max_grad_norm) if checked else StepResult.unmeasured(self._device)
         self.last_step = result

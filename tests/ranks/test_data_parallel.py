@@ -10,7 +10,7 @@ import torch.distributed as dist
 from gloo_ranks import assert_same, assert_same_on_all_ranks, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -135,9 +135,30 @@ def test_zero_redundancy_refuses_a_norm_over_one_share():
     for rule, options in (halfstep.LAMB, {}), (halfstep.AdamW, {"max_grad_norm": 1.0}):
         with pytest.raises(halfstep.ConfigError, match="clip_grad_norm_"):
             ZeroRedundancyOptimizer(params, rule, **options)
+    with pytest.raises(halfstep.ConfigError, match="past MasterWeights"):
+        ZeroRedundancyOptimizer(params, halfstep.MasterWeights, make_optimizer=torch.optim.SGD)
     optimizer = ZeroRedundancyOptimizer(params, halfstep.AdamW)
     with pytest.raises(halfstep.ConfigError, match="scale"):
         optimizer.step(scale=2.0)
     optimizer.param_groups[0]["max_grad_norm"] = 1.0
     with pytest.raises(halfstep.ConfigError, match="max_grad_norm"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@on_ranks(2)
+def test_the_first_fsdp_takes_only_steps_that_need_no_norm(use_orig_params):
+    model = FullyShardedDataParallel(make_model(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    params, alone = list(model.parameters()), make_model()
+    for network in model, alone:
+        loss_of(network, 0).backward()
+        halfstep.AdamW(network.parameters()).step()
+    torch.testing.assert_close(loss_of(model, 1), loss_of(alone, 1), rtol=1e-6, atol=0)
+    for step in (
+        halfstep.AdamW(params, max_grad_norm=1.0).step,
+        halfstep.LAMB(params, max_grad_norm=None).step,
+        halfstep.MasterWeights(params, torch.optim.SGD, max_grad_norm=1.0).step,
+        lambda: halfstep.build_scaler("dynamic").step(torch.optim.SGD(params)),
+    ):
+        with pytest.raises(halfstep.ConfigError, match="Use FSDP2"):
+            step()

@@ -149,6 +149,16 @@ def test_without_a_process_group_it_divides_by_the_batches(backend, monkeypatch)
         reducer.reduce()
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs torch 2.10")
+@pytest.mark.parametrize("views", [False, True])
+def test_fp32_gradients_of_bf16_weights_keep_their_bits(views):
+    (param,) = params = zeros(1, dtype=torch.bfloat16)
+    param.grad_dtype = torch.float32
+    param.grad = torch.tensor([1 + 2**-20])
+    halfstep.GradReducer(params, gradient_as_bucket_view=views).reduce()
+    assert param.grad.item() == 1 + 2**-20
+
+
 def test_misuse_is_named():
     (param,) = params = zeros(2)
     for options, message in [

@@ -13,6 +13,7 @@ import torch
 from scaling import OPTIMIZERS, STRATEGIES, scaled_step
 
 import halfstep
+from halfstep.scalers import SCALERS
 
 HISTORIES = json.loads((Path(__file__).parents[1] / "data" / "scalers.json").read_text())
 
@@ -130,7 +131,9 @@ def test_bad_options_are_named(name, options, message):
         halfstep.build_scaler(name, **options)
 
 
-def test_a_downstream_strategy_needs_only_public_names():
+def test_a_downstream_strategy_needs_only_public_names(monkeypatch):
+    monkeypatch.setattr(SCALERS, "_entries", dict(SCALERS._entries))
+
     @dataclass
     class BackoffConfig(halfstep.ScalerConfig):
         divisor: float = 4.0
