@@ -1,4 +1,5 @@
-// The memory traffic of an fp32 Adam step with next to no arithmetic: four arrays read, three of them written.
+// The memory traffic of an fp32 Adam step with next to no arithmetic: four arrays read, three of them
+// written.
 #include "cpu/job.h"
 
 namespace halfstep {

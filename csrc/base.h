@@ -84,6 +84,7 @@ HS_INLINE double power(double base, i64 exponent) {
 template <int N>
 struct Index {
   static constexpr int value = N;
+  HS_INLINE constexpr operator int() const { return N; }
 };
 
 // Calls body(Index<0>), ..., body(Index<Count - 1>), for loops whose index picks a type.

@@ -13,13 +13,13 @@ struct Job {
   i64 next_item;
 };
 
-#define HS_KERNEL(name, Args)                                                                        \
-  static void name##_item(const Args& args, i64 item);                                               \
-  extern "C" __attribute__((visibility("default"))) void name(Job* job) {                            \
+#define HS_KERNEL(name, Args)                                                                         \
+  static void name##_item(const Args& args, i64 item);                                                \
+  extern "C" __attribute__((visibility("default"))) void name(Job* job) {                             \
     for (i64 item; (item = __atomic_fetch_add(&job->next_item, 1, __ATOMIC_RELAXED)) < job->items;) { \
-      name##_item(*static_cast<const Args*>(job->args), item);                                       \
-    }                                                                                                \
-  }                                                                                                  \
+      name##_item(*static_cast<const Args*>(job->args), item);                                        \
+    }                                                                                                 \
+  }                                                                                                   \
   __attribute__((flatten)) static void name##_item(const Args& args, i64 item)
 
 // The hardware prefetcher stops at every page, and keeps too few lines in flight for one core.
@@ -33,7 +33,9 @@ template <class T>
 HS_INLINE void prefetch_ahead(const T* block) {
   HS_UNROLL
   for (int line = 0; line < kBlockSize * kBytes<T>; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<u64>(block) + HS_AHEAD * kBytes<T> + line), 0, HS_HINT);
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(reinterpret_cast<u64>(block) + HS_AHEAD * kBytes<T> + line), 0,
+        HS_HINT);
   }
 }
 
@@ -65,7 +67,8 @@ HS_INLINE T* open_block(T* spare, char* data, const i64* layout, i64 first, int 
 
 HS_INLINE double sum_chunks(const double* partials, const Span& span, int width, int column) {
   double sum = 0;
-  for (i64 chunk = 0; chunk < span.chunks; ++chunk) sum += partials[(span.first_chunk + chunk) * width + column];
+  for (i64 chunk = 0; chunk < span.chunks; ++chunk)
+    sum += partials[(span.first_chunk + chunk) * width + column];
   return sum;
 }
 

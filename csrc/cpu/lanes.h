@@ -39,6 +39,9 @@ HS_INLINE double lane_sum(Real x) {
   return sum;
 }
 
+// One thread has the whole block.
+HS_INLINE u32 block_max(u32 x) { return x; }
+
 }  // namespace halfstep
 
 #ifdef HS_X86

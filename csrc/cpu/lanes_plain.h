@@ -13,20 +13,29 @@ HS_INLINE Real fine_sqrt(Real x) { return sqrt(x); }
 HS_INLINE Real max(Real a, Real b) { return a > b ? a : b; }
 HS_INLINE Real min(Real a, Real b) { return a < b ? a : b; }
 
-HS_INLINE float block_max(Real x) {
-  float largest = x[0];
+HS_INLINE Bits max(Bits a, Bits b) { return a > b ? a : b; }
+HS_INLINE Ints times_sign(Ints x, Real sign) { return sign < 0.0f ? -x : sign > 0.0f ? x : Ints{}; }
+
+HS_INLINE u32 largest_lane(Bits x) {
+  u32 largest = x[0];
   for (int lane = 1; lane < kLanes; ++lane) largest = x[lane] > largest ? x[lane] : largest;
   return largest;
 }
 
-HS_INLINE Bits load_integer(const u16* from) { return __builtin_convertvector(read<Shorts>(from), Bits); }
+HS_INLINE Bits load_high16(const bf16* from) {
+  return __builtin_convertvector(read<Shorts>(from), Bits) << 16;
+}
 template <class T>
 HS_INLINE Ints load_integer(const T* from) {
   return Ints{read<T>(from), read<T>(from + 1), read<T>(from + 2), read<T>(from + 3)};
 }
-HS_INLINE void store_low16(void* to, Bits x) { write(to, __builtin_convertvector(x, Shorts)); }
-HS_INLINE void store_low8(void* to, Bits x) {
-  for (int lane = 0; lane < kLanes; ++lane) static_cast<u8*>(to)[lane] = u8(x[lane]);
+template <int Shift>
+HS_INLINE void store16(void* to, Bits x) {
+  write(to, __builtin_convertvector(x >> Shift, Shorts));
+}
+template <int Shift>
+HS_INLINE void store8(void* to, Bits x) {
+  for (int lane = 0; lane < kLanes; ++lane) static_cast<u8*>(to)[lane] = u8(x[lane] >> Shift);
 }
 
 // fp16 has exponent bias 15 where fp32 has 127, and its subnormals are multiples of 2^-24.
@@ -38,6 +47,8 @@ HS_INLINE Real from_half(Shorts half) {
   const Bits normal = (size << 13) + kHalfRebias, special = (size << 13) | 0x7f800000;
   return bit_cast<Real>((size < 0x400 ? subnormal : size < 0x7c00 ? normal : special) | (bits >> 15 << 31));
 }
+
+HS_INLINE Real load_half(const fp16* from) { return from_half(read<Shorts>(from)); }
 
 template <bool Nearest>
 HS_INLINE Shorts to_half(Real x) {

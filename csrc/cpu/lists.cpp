@@ -15,7 +15,8 @@ HS_INLINE double square_sum(const ListChunk& chunk, char* data) {
   for (i64 run = chunk.begin; run < chunk.end; run += kRunLength) {
     Real sums[kChains] = {};
     for (i64 first = run; first < lesser(run + kRunLength, chunk.end); first += kBlockSize) {
-      const T* block = open_block(spare, data, chunk.row.source_layout, first, lesser(kBlockSize, chunk.end - first));
+      const T* block =
+          open_block(spare, data, chunk.row.source_layout, first, lesser(kBlockSize, chunk.end - first));
       for (int offset = 0; offset < kBlockSize; offset += kChains * kLanes) {
         HS_UNROLL
         for (int chain = 0; chain < kChains; ++chain) {
@@ -31,7 +32,8 @@ HS_INLINE double square_sum(const ListChunk& chunk, char* data) {
   // A finite gradient's square may overflow fp32. Shrinking it first tells that from a true overflow.
   total = 0;
   for (i64 first = chunk.begin; first < chunk.end && is_finite(total); first += kBlockSize) {
-    const T* block = open_block(spare, data, chunk.row.source_layout, first, lesser(kBlockSize, chunk.end - first));
+    const T* block =
+        open_block(spare, data, chunk.row.source_layout, first, lesser(kBlockSize, chunk.end - first));
     Real sum = {};
     HS_UNROLL_RUN
     for (int offset = 0; offset < kBlockSize; offset += kLanes) {
@@ -85,10 +87,12 @@ HS_INLINE bool copy_chunk(const ListChunk& chunk, char* source, char* destinatio
 
 HS_KERNEL(copy, CopyArgs) {
   const ListChunk chunk(args.list, item);
-  char *source = args.list.addresses[chunk.index], *destination = args.list.addresses[args.list.row_count + chunk.index];
+  char *source = args.list.addresses[chunk.index],
+       *destination = args.list.addresses[args.list.row_count + chunk.index];
   with_dtype(chunk.row.source_dtype, [&](auto from) {
     with_dtype(chunk.row.destination_dtype, [&](auto to) {
-      const bool finite = copy_chunk<decltype(from), decltype(to)>(chunk, source, destination, args.factor.get());
+      const bool finite =
+          copy_chunk<decltype(from), decltype(to)>(chunk, source, destination, args.factor.get());
       float one = 1;
       if (!finite && args.found_inf) __atomic_store(args.found_inf, &one, __ATOMIC_RELAXED);
     });

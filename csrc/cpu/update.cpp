@@ -1,6 +1,6 @@
 // The CPU's update kernels, for the rule and formats that kernel_config.h names.
 #include "cpu/job.h"
-#include "update.h"
+#include "run.h"
 
 namespace halfstep {
 
@@ -26,13 +26,13 @@ HS_INLINE void for_each_block(const UpdateArgs& args, const UpdateRow& shared_ro
         run.data[n] = open_block(reinterpret_cast<T*>(spare[n]), row.data[n], layouts[n], first, count);
       }
     });
-    for_each_index<kMoments>([&](auto n) {
-      if (Moment<decltype(n)::value>::kScaled) run.scales[n.value] = row.scales[n.value][block];
+    for_each_moment([&](auto n, auto format) {
+      if (format.kScaled) run.scales[n] = row.scales[n][block];
     });
     body(run, first);
     if (!Writes) continue;
-    for_each_index<kMoments>([&](auto n) {
-      if (Moment<decltype(n)::value>::kScaled) row.scales[n.value][block] = run.scales[n.value];
+    for_each_moment([&](auto n, auto format) {
+      if (format.kScaled) row.scales[n][block] = run.scales[n];
     });
     for_each_index<kOperands>([&](auto index) {
       constexpr int n = decltype(index)::value;

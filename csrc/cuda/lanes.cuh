@@ -41,14 +41,25 @@ HS_INLINE Real fine_sqrt(Real x) { return sqrtf(x); }
 // Both return b when either is NaN, as on the CPU.
 HS_INLINE Real max(Real a, Real b) { return a > b ? a : b; }
 HS_INLINE Real min(Real a, Real b) { return a < b ? a : b; }
+HS_INLINE Bits max(Bits a, Bits b) { return a > b ? a : b; }
+HS_INLINE Ints times_sign(Ints x, Real sign) { return sign < 0.0f ? -x : sign > 0.0f ? x : 0; }
+HS_INLINE u32 largest_lane(Bits x) { return x; }
 
-HS_INLINE Bits load_integer(const u16* from) { return read<u16>(from); }
+HS_INLINE Real load_half(const fp16* from) { return from_half(read<u16>(from)); }
+HS_INLINE Bits load_high16(const bf16* from) { return Bits(read<u16>(from)) << 16; }
 template <class T>
 HS_INLINE Ints load_integer(const T* from) {
   return read<T>(from);
 }
-HS_INLINE void store_low16(void* to, Bits x) { write(to, u16(x)); }
-HS_INLINE void store_low8(void* to, Bits x) { write(to, u8(x)); }
+// These store the bits from `Shift` upward.
+template <int Shift>
+HS_INLINE void store16(void* to, Bits x) {
+  write(to, u16(x >> Shift));
+}
+template <int Shift>
+HS_INLINE void store8(void* to, Bits x) {
+  write(to, u8(x >> Shift));
+}
 
 constexpr int kThreads = 256;
 constexpr int kWarpSize = 32;
@@ -57,7 +68,7 @@ constexpr u32 kWholeWarp = 0xffffffff;
 constexpr int kPackSize = 8;
 
 // The largest of a block's values, given each thread's largest. The whole warp must call it.
-HS_INLINE float block_max(Real x) {
+HS_INLINE u32 block_max(u32 x) {
   HS_UNROLL
   for (int distance = kBlockSize / kPackSize / 2; distance > 0; distance /= 2) {
     x = max(x, __shfl_xor_sync(kWholeWarp, x, distance));

@@ -92,15 +92,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) copy(const CopyArgs ar
       using From = decltype(from);
       using To = decltype(to);
       constexpr int kLength = sizeof(From) + sizeof(To) == 8 ? 4 : kPackSize;
-      for_each_source_pack<From, kLength>(chunk, source, [&](const Pack<From, kLength>& in, i64 first, int count) {
-        Pack<To, kLength> out;
-        HS_UNROLL
-        for (int i = 0; i < kLength; ++i) {
-          store(out.values + i, load(in.values + i) * factor);
-          finite &= abs(load(out.values + i)) <= kLargestFloat;
-        }
-        out.store(destination, chunk.row.destination_layout, first, count);
-      });
+      for_each_source_pack<From, kLength>(
+          chunk, source, [&](const Pack<From, kLength>& in, i64 first, int count) {
+            Pack<To, kLength> out;
+            HS_UNROLL
+            for (int i = 0; i < kLength; ++i) {
+              store(out.values + i, load(in.values + i) * factor);
+              finite &= abs(load(out.values + i)) <= kLargestFloat;
+            }
+            out.store(destination, chunk.row.destination_layout, first, count);
+          });
     });
   });
   // Every writer stores the same value, so their order does not matter.

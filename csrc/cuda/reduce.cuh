@@ -33,7 +33,8 @@ HS_INLINE T reduce_threads(T value, Combine combine) {
 }
 
 // One thread's share of a tensor's partial sums, when `threads` threads split them.
-HS_INLINE double sum_chunks(const double* partials, const Span& span, int width, int column, int thread, int threads) {
+HS_INLINE double sum_chunks(const double* partials, const Span& span, int width, int column, int thread,
+                            int threads) {
   double sum = 0;
   for (i64 chunk = thread; chunk < span.chunks; chunk += threads) {
     sum += partials[(span.first_chunk + chunk) * width + column];

@@ -1,7 +1,8 @@
-// The CUDA update kernels, for the rule and formats that kernel_config.h names. One thread block takes one chunk.
+// The CUDA update kernels, for the rule and formats that kernel_config.h names. One thread block takes one
+// chunk.
 #include "cuda/packs.cuh"
 #include "cuda/reduce.cuh"
-#include "update.h"
+#include "run.h"
 
 namespace halfstep {
 
@@ -39,7 +40,8 @@ HS_INLINE void for_each_run(const UpdateArgs& args, const UpdateRow& row, i64 ch
   const i64 begin = (chunk - row.span.first_chunk) * args.chunk_blocks;
   const i64 end = lesser(begin + args.chunk_blocks, grid.count);
   const i64* const layouts[kOperands] = {row.grad_layout, row.weight_layout};
-  char* const data[kOperands] = {args.gradients[row.gradient_slot], row.data[1], row.data[2], row.data[3], row.data[4], row.data[5]};
+  char* const data[kOperands] = {
+      args.gradients[row.gradient_slot], row.data[1], row.data[2], row.data[3], row.data[4], row.data[5]};
   const int within = threadIdx.x % kThreadsPerBlock * kLength;
 
   HS_ROLLED
@@ -57,8 +59,8 @@ HS_INLINE void for_each_run(const UpdateArgs& args, const UpdateRow& row, i64 ch
       run.data[n] = pack.values;
       direct &= pack.is_direct(data[n], layouts[n], first);
     });
-    for_each_index<kMoments>([&](auto n) {
-      if (Moment<decltype(n)::value>::kScaled && count > 0) run.scales[n.value] = global(row.scales[n.value])[block];
+    for_each_moment([&](auto n, auto format) {
+      if (format.kScaled && count > 0) run.scales[n] = global(row.scales[n])[block];
     });
     // One branch for all operands, so that all their loads are in flight together.
     if (direct) {
@@ -80,9 +82,9 @@ HS_INLINE void for_each_run(const UpdateArgs& args, const UpdateRow& row, i64 ch
       });
     }
     if (kAnyScaled) __syncwarp();  // every thread has read the old scale before one replaces it
-    for_each_index<kMoments>([&](auto n) {
-      if (Moment<decltype(n)::value>::kScaled && count > 0 && within == 0) {
-        global(row.scales[n.value])[block] = run.scales[n.value];
+    for_each_moment([&](auto n, auto format) {
+      if (format.kScaled && count > 0 && within == 0) {
+        global(row.scales[n])[block] = run.scales[n];
       }
     });
   }
@@ -101,8 +103,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) update(const UpdateArg
   const TensorStep step(args, index);
   const float factor = layer_factor(step.prepared.rule, args, row);
   const i64 noise_offset = row.noise_offset;
-  for_each_run<true>(args, row, chunk,
-                     [&](Run& run, i64 first) { update_run<kLength>(run, step, factor, noise_offset + first); });
+  for_each_run<true>(args, row, chunk, [&](Run& run, i64 first) {
+    update_run<kLength>(run, step, factor, noise_offset + first);
+  });
 }
 
 #if HS_LAYERWISE
@@ -114,7 +117,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) layer_squares(const Up
   float weights = 0, deltas = 0;
   for_each_run<false>(args, args.rows[index], chunk,
                       [&](Run& run, i64) { add_layer_squares<kLength>(run, step, weights, deltas); });
-  const double weight_sum = reduce_threads(double(weights), Add{}), delta_sum = reduce_threads(double(deltas), Add{});
+  const double weight_sum = reduce_threads(double(weights), Add{}),
+               delta_sum = reduce_threads(double(deltas), Add{});
   if (threadIdx.x == 0) {
     args.partials[2 * chunk] = weight_sum;
     args.partials[2 * chunk + 1] = delta_sum;
@@ -124,7 +128,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) layer_squares(const Up
 extern "C" __global__ void __launch_bounds__(kThreads) layer_sums(const UpdateArgs args) {
   const Span span = args.rows[blockIdx.x].span;
   for (int column = 0; column < 2; ++column) {
-    const double sum = reduce_threads(sum_chunks(args.partials, span, 2, column, threadIdx.x, kThreads), Add{});
+    const double sum =
+        reduce_threads(sum_chunks(args.partials, span, 2, column, threadIdx.x, kThreads), Add{});
     if (threadIdx.x == 0) args.sums[2 * span.index + column] = sum;
   }
 }

@@ -23,8 +23,8 @@ struct Dither {
 };
 
 HS_INLINE Real load(const float* from) { return read<Real>(from); }
-HS_INLINE Real load(const bf16* from) { return real_of(load_integer(reinterpret_cast<const u16*>(from)) << 16); }
-HS_INLINE Real load(const fp16* from) { return from_half(read<Shorts>(from)); }
+HS_INLINE Real load(const bf16* from) { return real_of(load_high16(from)); }
+HS_INLINE Real load(const fp16* from) { return load_half(from); }
 
 // The nearest value that the pointer's type can hold, ties to even.
 HS_INLINE Real nearest(const float*, Real x) { return x; }
@@ -34,11 +34,13 @@ HS_INLINE Real nearest(const bf16*, Real x) {
 HS_INLINE Real nearest(const fp16*, Real x) { return from_half(to_half_nearest(x)); }
 
 HS_INLINE void store(float* to, Real x) { write(to, x); }
-HS_INLINE void store(bf16* to, Real x) { store_low16(to, bits_of(nearest(to, x)) >> 16); }
+HS_INLINE void store(bf16* to, Real x) { store16<16>(to, bits_of(nearest(to, x))); }
 HS_INLINE void store(fp16* to, Real x) { write(to, to_half_nearest(x)); }
 
 HS_INLINE void store_dithered(float* to, Real x, Dither) { write(to, x); }
-HS_INLINE void store_dithered(bf16* to, Real x, Dither dither) { store_low16(to, add_to_bits(x, dither.bits) >> 16); }
+HS_INLINE void store_dithered(bf16* to, Real x, Dither dither) {
+  store16<16>(to, add_to_bits(x, dither.bits));
+}
 HS_INLINE void store_dithered(fp16* to, Real x, Dither dither) {
   // The dither is added as a number, not as bits, so that subnormals are unbiased too.
   const Real binade = min(max(real_of(bits_of(x) & kExponentBits), splat(0x1p-14f)), splat(0x1p15f));
@@ -50,6 +52,20 @@ template <bool Stochastic, class T>
 HS_INLINE void store_rounded(T* to, Real x, Dither dither) {
   if constexpr (Stochastic) {
     store_dithered(to, x, dither);
+  } else {
+    store(to, x);
+  }
+}
+
+// The same for state, which need not keep a NaN: the weight beside it has kept one.
+template <bool Stochastic, class T>
+HS_INLINE void store_state(T* to, Real x, Dither dither) {
+  store_rounded<Stochastic>(to, x, dither);
+}
+template <bool Stochastic>
+HS_INLINE void store_state(bf16* to, Real x, Dither dither) {
+  if constexpr (Stochastic) {
+    store16<16>(to, bits_of(x) + dither.bits);
   } else {
     store(to, x);
   }

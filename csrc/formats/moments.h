@@ -7,7 +7,7 @@
 namespace halfstep {
 
 // Smaller blocks are scaled as if they were this large, so that the scale's inverse stays finite.
-constexpr float kSmallestPeak = 0x1p-100f;
+constexpr u32 kSmallestPeak = (127 - 100) << 23;  // the bits of 2^-100
 
 struct BlockScale {
   float scale, inverse;
@@ -26,11 +26,11 @@ struct NoMoment {
 template <class T, bool Squared, bool Stochastic>
 struct PlainMoment {
   using Stored = T;
-  static constexpr bool kScaled = false;
+  static constexpr bool kScaled = false, kSquared = Squared;
 
   static HS_INLINE Real decode(const T* from, float) { return load(from); }
   static HS_INLINE void encode(T* to, Real x, const Noise& noise) {
-    store_rounded<Stochastic>(to, x, dither_for<Squared>(noise));
+    store_state<Stochastic>(to, x, dither_for<Squared>(noise));
   }
 };
 
@@ -50,8 +50,12 @@ struct HalfMoment {
   }
   static HS_INLINE void encode(fp16* to, Real x, float inverse, const Noise& noise) {
     Real scaled = x * inverse;
-    if constexpr (Squared) scaled = x > 0.0f ? max(scaled, splat(0x1p-24f)) : splat(0);
-    store_rounded<Stochastic>(to, scaled, dither_for<Squared>(noise));
+    if constexpr (Squared)
+      scaled = real_of(bit_cast<Bits>(times_sign(bit_cast<Ints>(max(scaled, splat(0x1p-14f))), x)));
+    // Adding to the bits is unbiased for normal numbers only. Below those, 2^28 times under the block's peak,
+    // a root is rounded up and anything else toward zero, so the element moves too little and never too much.
+    const Real dithered = real_of(bits_of(scaled) + (dither_for<Squared>(noise).bits >> 3));
+    write(to, Stochastic ? to_half_toward_zero(dithered) : to_half_nearest(scaled));
   }
 };
 
@@ -66,13 +70,14 @@ struct SignedByteMoment {
     const Real code = to_real(load_integer(from));
     return code * scale * abs(code);
   }
-  static HS_INLINE BlockScale scale_for(float peak) { return {peak * (1 / (kTop * kTop)), kTop * kTop / peak}; }
+  static HS_INLINE BlockScale scale_for(float peak) {
+    return {peak * (1 / (kTop * kTop)), kTop * kTop / peak};
+  }
   static HS_INLINE void encode(i8* to, Real x, float inverse, const Noise& noise) {
     // Taking u (1 - u) off before the root makes the decoded value unbiased, not merely the code.
     const Real u = Stochastic ? noise.for_values().uniform() : splat(0.5f);
     const Real root = rough_sqrt(max(abs(x) * inverse + (u * u - u), splat(0x1p-60f)));
-    const Real code = real_of(bits_of(min(root + u, splat(kTop))) | (bits_of(x) & kSignBit));
-    store_low8(to, bit_cast<Bits>(truncate(code)));
+    store8<0>(to, bit_cast<Bits>(times_sign(truncate(min(root + u, splat(kTop))), x)));
   }
 };
 
@@ -88,12 +93,14 @@ struct SquaredByteMoment {
     const Real code = to_real(load_integer(from)), root = code * code * scale;
     return root * root;
   }
-  static HS_INLINE BlockScale scale_for(float peak) { return {peak * (1 / (kTop * kTop)), kTop * kTop / peak}; }
+  static HS_INLINE BlockScale scale_for(float peak) {
+    return {peak * (1 / (kTop * kTop)), kTop * kTop / peak};
+  }
   static HS_INLINE void encode(u8* to, Real x, float inverse, const Noise& noise) {
     const Real u = Stochastic ? noise.for_squares().uniform() : splat(0.5f);
     // The floor is a hair above 1, so that the root's last bit cannot take the code to zero.
     const Real code = min(fine_sqrt(max(x * inverse, splat(1.000001f))) + u, splat(kTop));
-    store_low8(to, bit_cast<Bits>(truncate(x > 0.0f ? code : splat(0))));
+    store8<0>(to, bit_cast<Bits>(times_sign(truncate(code), x)));
   }
 };
 

@@ -13,18 +13,27 @@ HS_INLINE u32 noise_key(i64 seed, i64 step) {
   return x ^ x >> 15;
 }
 
+struct Noise {
+  Bits bits;
+
+  // A moment and its divisor round independently, or their ratio would be biased.
+  HS_INLINE Dither for_values() const { return {bits & 0xffff}; }
+  HS_INLINE Dither for_squares() const { return {bits >> 16}; }
+};
+
 // Each element's bits are a bijection of the key, so they are as uniform over steps as the key is.
 // One multiplication is then enough to tell the elements apart.
-struct Noise {
+struct NoiseStream {
   static constexpr u32 kStride = 0x9e3779b9u;
   Bits counter;
 
-  HS_INLINE Noise(u32 key, i64 element) : counter(lane_numbers() * kStride + (key + u32(element) * kStride)) {}
-  HS_INLINE void advance() { counter += kLanes * kStride; }
-  HS_INLINE Bits mixed() const { return (counter ^ counter >> 15) * 0x735a2d97u; }
-  // A moment and its divisor round independently, or their ratio would be biased.
-  HS_INLINE Dither for_values() const { return {mixed() & 0xffff}; }
-  HS_INLINE Dither for_squares() const { return {mixed() >> 16}; }
+  HS_INLINE NoiseStream(u32 key, i64 element)
+      : counter(lane_numbers() * kStride + (key + u32(element) * kStride)) {}
+  HS_INLINE Noise next() {
+    const Bits mixed = (counter ^ counter >> 15) * 0x735a2d97u;
+    counter += kLanes * kStride;
+    return {mixed};
+  }
 };
 
 }  // namespace halfstep

@@ -12,6 +12,7 @@ struct NativeWeight {
   using Extra = Nothing;
   Real value;
 
+  NativeWeight() = default;
   HS_INLINE NativeWeight(const T* weight, const Extra*) : value(load(weight)) {}
   HS_INLINE void add(Real delta, T* weight, Extra*, Dither dither) const {
     store_rounded<Stochastic>(weight, value + delta, dither);
@@ -24,6 +25,7 @@ struct MasterWeight {
   using Extra = float;
   Real value;
 
+  MasterWeight() = default;
   HS_INLINE MasterWeight(const T* weight, const float* master) {
     const Real narrow = load(weight), wide = load(master);
     value = nearest(weight, wide) == narrow ? wide : narrow;
@@ -44,19 +46,21 @@ struct SplitWeight {
   static constexpr int kDropped = 16 - 8 * sizeof(Low);
   Real value;
 
+  SplitWeight() = default;
   HS_INLINE SplitWeight(const bf16* weight, const Low* low) {
-    const Bits high = bits_of(load(weight));
-    // Doubling drops the sign, and subtracting one sends zero above the infinities.
-    value = real_of(high + high - 1 < 0xfeffffffu ? high + (bit_cast<Bits>(load_integer(low)) << kDropped) : high);
+    const Real high = load(weight);
+    const Bits remainder = bit_cast<Bits>(load_integer(low)) << kDropped;
+    // Only zero and the infinities are their own doubles. A NaN stays one whatever its remainder.
+    value = real_of(bits_of(high) + (high + high != high ? remainder : Bits{}));
   }
   HS_INLINE void add(Real delta, bf16* weight, Low* low, Dither dither) const {
     const Bits rounding = kDropped == 0 ? Bits{} : Stochastic ? dither.bits >> 8 : Bits{} + 0x80;
     const Bits sum = add_to_bits(value + delta, rounding);
-    store_low16(weight, (sum + 0x8000) >> 16);
+    store16<16>(weight, sum + 0x8000);
     if constexpr (kDropped == 0) {
-      store_low16(low, sum);
+      store16<0>(low, sum);
     } else {
-      store_low8(low, sum >> kDropped);
+      store8<kDropped>(low, sum);
     }
   }
 };
@@ -72,6 +76,7 @@ struct KahanWeight {
   using Extra = Compensation;
   Real value, high, low;
 
+  KahanWeight() = default;
   HS_INLINE KahanWeight(const T* weight, const Compensation* compensation) : high(load(weight)) {
     const Real stored = load(compensation);
     low = abs(stored) <= rounding_bound(weight, high) ? stored : splat(0);
@@ -80,7 +85,7 @@ struct KahanWeight {
   HS_INLINE void add(Real delta, T* weight, Compensation* compensation, Dither dither) const {
     const Real owed = low + delta, rounded = nearest(weight, high + owed);
     store_exact(weight, rounded);
-    store_rounded<Stochastic>(compensation, owed - (rounded - high), dither);
+    store_state<Stochastic>(compensation, owed - (rounded - high), dither);
   }
 
  private:
@@ -88,7 +93,7 @@ struct KahanWeight {
   static HS_INLINE void store_exact(Other* to, Real x) {
     store(to, x);
   }
-  static HS_INLINE void store_exact(bf16* to, Real x) { store_low16(to, bits_of(x) >> 16); }
+  static HS_INLINE void store_exact(bf16* to, Real x) { store16<16>(to, bits_of(x)); }
 };
 
 }  // namespace halfstep

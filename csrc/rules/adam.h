@@ -23,7 +23,8 @@ struct AdamStep {
   float step_size, decay, eps;
 
   template <class H>
-  HS_INLINE explicit AdamStep(const H& h) : averages(h.beta1, h.beta2), decay(h.lr * h.weight_decay), eps(h.eps) {}
+  HS_INLINE explicit AdamStep(const H& h)
+      : averages(h.beta1, h.beta2), decay(h.lr * h.weight_decay), eps(h.eps) {}
 
   HS_INLINE Real delta(Real weight, Real grad, Real* moments) const {
     const Real second = averages.advance<Amsgrad>(grad, moments);
@@ -39,7 +40,9 @@ HS_INLINE double corrected_lr(const H& h, i64 step) {
 
 template <bool Amsgrad>
 struct FairseqAdam : AdamStep<Amsgrad> {
-  HS_INLINE FairseqAdam(const Hyper& h, i64 step) : AdamStep<Amsgrad>(h) { this->step_size = corrected_lr(h, step); }
+  HS_INLINE FairseqAdam(const Hyper& h, i64 step) : AdamStep<Amsgrad>(h) {
+    this->step_size = corrected_lr(h, step);
+  }
 };
 
 template <bool Amsgrad, bool Maximize>

@@ -83,7 +83,7 @@ class HalfMoment(ScaledMoment):
         return 2.0**exponents if peaks.device.type == "xla" else exponents.exp2()  # XLA leaves exp2 to the host
 
     def _compress(self, ratio: Tensor, dither: Tensor | None) -> Tensor:
-        return narrow(ratio.clamp(min=2.0**-24) if self.squared else ratio, torch.float16, dither)
+        return narrow(ratio.clamp(min=2.0**-14) if self.squared else ratio, torch.float16, dither)
 
 
 class ByteMoment(ScaledMoment):

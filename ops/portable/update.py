@@ -87,9 +87,12 @@ class _TensorStep:
             yield piece, value, self.rule.delta(self.hyper, count, value, grad, moments), moments
 
     def _store_moments(self, piece: Piece, moments: list[Tensor], noise: Any) -> None:
-        # An element whose moments overflowed starts again from zero, so that it cannot spoil its block's scale.
-        healthy: Any = sum(moments[1:], moments[0]).abs() < torch.inf if self.storage.scaled else None
-        for form, value in zip(self.storage.moments, moments, strict=True):
+        pairs = list(zip(self.storage.moments, moments, strict=True))
+        if self.storage.scaled:
+            # An element whose moments overflowed starts again from zero, so that it cannot spoil its block's scale.
+            total: Any = sum(value.sqrt() if form.squared else value for form, value in pairs)
+            healthy = total.abs() < torch.inf
+        for form, value in pairs:
             value = torch.where(healthy, value, 0) if form.scaled else value
             stored, scales = form.encode(value, noise.bits(form.squared) if form.stochastic else None)
             self._write(piece, form.key, stored)

@@ -1,0 +1,153 @@
+// One rule applied to a run of consecutive elements: a whole block on the CPU, one thread's share of it in
+// CUDA.
+#pragma once
+
+#include "update.h"
+
+namespace halfstep {
+
+// fp32 moments have nothing to decode or round, so they need no loops of their own.
+constexpr bool kAnyNarrow =
+    (kBytes<Moment0::Stored> | kBytes<Moment1::Stored> | kBytes<Moment2::Stored>) % 4 != 0;
+
+// Calls body(number, format) for each of the rule's moments.
+template <class Body>
+HS_INLINE void for_each_moment(Body&& body) {
+  for_each_index<kMoments>([&](auto n) { body(n, Moment<decltype(n)::value>{}); });
+}
+
+struct Run {
+  void* data[kOperands];
+  float scales[kMaxMoments];
+
+  // Where the operand's i-th vector lies.
+  template <int N>
+  HS_INLINE OperandType<N>* at(int i) const {
+    return static_cast<OperandType<N>*>(data[N]) + (kBytes<OperandType<N>> ? i * kLanes : 0);
+  }
+  template <int N>
+  HS_INLINE auto* moment_at(Index<N>, int i) const {
+    return at<kMoment0 + N>(i);
+  }
+  HS_INLINE Weight weight(int i) const { return Weight(at<kWeight>(i), at<kExtra>(i)); }
+
+  HS_INLINE void decode_moments(int i, Real* moments) const {
+    for_each_moment([&](auto n, auto format) { moments[n] = format.decode(moment_at(n, i), scales[n]); });
+  }
+  HS_INLINE Real delta(const TensorStep& step, int i, Real weight, Real* moments) const {
+    return step.prepared.rule.delta(weight, load(at<kGrad>(i)) * step.grad_factor, moments);
+  }
+};
+
+// The largest magnitude of each scaled moment. Compared as integers, infinities and NaNs come out on top.
+struct Peaks {
+  Bits lanes[kMaxMoments] = {};
+
+  HS_INLINE void include(const Real* moments) {
+    for_each_moment([&](auto n, auto format) {
+      if (format.kScaled) lanes[n] = max(lanes[n], bits_of(format.kSquared ? moments[n] : abs(moments[n])));
+    });
+  }
+  // Returns whether all are finite.
+  HS_INLINE bool fold(u32* peaks) const {
+    bool finite = true;
+    for_each_moment([&](auto n, auto format) {
+      if (format.kScaled) finite &= (peaks[n] = largest_lane(lanes[n])) < kExponentBits;
+    });
+    return finite;
+  }
+};
+
+// An element whose moments overflowed starts again from zero, so that it cannot spoil its block's scale.
+HS_INLINE void restart_if_lost(Real* moments) {
+  Real total = {};
+  for_each_moment([&](auto n, auto) { total += moments[n]; });
+  for_each_moment([&](auto n, auto format) {
+    if (format.kScaled)
+      moments[n] = abs(total) <= kLargestFloat && moments[n] != 0.0f ? moments[n] : splat(0);
+  });
+}
+
+// Updates `Length` elements in place, and leaves the block's new scales in the run.
+// It takes several short loops, because a CPU can overlap the iterations of those but not of one long one.
+template <int Length>
+HS_INLINE void update_run(Run& run, const TensorStep& step, float layer_factor, i64 first_element) {
+  constexpr int kVectors = Length / kLanes;
+  Real moments[kVectors][kMaxMoments], deltas[kVectors];
+  Weight weights[kVectors];
+  Noise noises[kVectors];
+
+  if constexpr (kAnyNarrow) {
+    HS_UNROLL_RUN
+    for (int i = 0; i < kVectors; ++i) run.decode_moments(i, moments[i]);
+  }
+
+  Peaks lane_peaks;
+  HS_UNROLL_RUN
+  for (int i = 0; i < kVectors; ++i) {
+    weights[i] = run.weight(i);
+    if constexpr (!kAnyNarrow) run.decode_moments(i, moments[i]);
+    deltas[i] = run.delta(step, i, weights[i].value, moments[i]);
+    for_each_moment([&](auto n, auto format) {
+      if constexpr (!kAnyNarrow) format.encode(run.moment_at(n, i), moments[i][n], Noise{});
+      if (format.kScaled && format.kSquared) moments[i][n] = sqrt(moments[i][n]);
+    });
+    lane_peaks.include(moments[i]);
+  }
+
+  u32 peaks[kMaxMoments];
+  if (__builtin_expect(!lane_peaks.fold(peaks), 0)) {
+    lane_peaks = {};
+    HS_UNROLL_RUN
+    for (int i = 0; i < kVectors; ++i) {
+      restart_if_lost(moments[i]);
+      lane_peaks.include(moments[i]);
+    }
+    lane_peaks.fold(peaks);
+  }
+  float inverses[kMaxMoments];
+  for_each_moment([&](auto n, auto format) {
+    if constexpr (decltype(format)::kScaled) {
+      const u32 peak = block_max(peaks[n]);
+      const BlockScale scale = format.scale_for(bit_cast<float>(peak > kSmallestPeak ? peak : kSmallestPeak));
+      run.scales[n] = scale.scale;
+      inverses[n] = scale.inverse;
+    }
+  });
+
+  NoiseStream stream(step.prepared.noise_key, first_element);
+  HS_UNROLL_RUN
+  for (int i = 0; i < kVectors; ++i) {
+    noises[i] = stream.next();
+    const Real delta = kLayerwise ? deltas[i] * layer_factor : deltas[i];
+    weights[i].add(delta, run.at<kWeight>(i), run.at<kExtra>(i), noises[i].for_values());
+    for_each_moment([&](auto n, auto format) {
+      if constexpr (kAnyNarrow && !decltype(format)::kScaled)
+        format.encode(run.moment_at(n, i), moments[i][n], noises[i]);
+    });
+  }
+
+  HS_UNROLL_RUN
+  for (int i = 0; i < kVectors; ++i) {
+    for_each_moment([&](auto n, auto format) {
+      if constexpr (decltype(format)::kScaled)
+        format.encode(run.moment_at(n, i), moments[i][n], inverses[n], noises[i]);
+    });
+  }
+}
+
+// Adds up the squares of the weights and of the update that `update_run` will make. It writes nothing,
+// so the update needs no buffer. An element that is not finite is left out, and is lost alone.
+template <int Length>
+HS_INLINE void add_layer_squares(const Run& run, const TensorStep& step, Real& weights, Real& deltas) {
+  HS_UNROLL_RUN
+  for (int i = 0; i < Length / kLanes; ++i) {
+    Real moments[kMaxMoments];
+    run.decode_moments(i, moments);
+    const Real weight = run.weight(i).value, delta = run.delta(step, i, weight, moments);
+    weights += finite_or_zero(weight * weight);
+    deltas += finite_or_zero(delta * delta);
+  }
+}
+
+}  // namespace halfstep
