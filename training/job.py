@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import shlex
+import traceback
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from signal import Signals
@@ -54,6 +55,9 @@ def run_job(composed: DictConfig) -> float:
             raise
         except Exception as error:
             job.end("interrupted", f"{type(error).__name__}: {error}")
+            if in_sweep and ranks.count() > 1:
+                # Hydra would start the next job on this rank, while the others wait for it in this one.
+                raise SystemExit(traceback.format_exc()) from None
             raise
     if job.signal is not None:
         raise SystemExit(128 + job.signal)

@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from halfstep.ops.errors import KernelError
 from halfstep.registry import ConfigError
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ def failing_together() -> Iterator[None]:
     failure: Exception | None = None
     try:
         yield
-    except (ConfigError, OSError) as error:
+    except (ConfigError, KernelError, OSError) as error:
         failure = error
     for reported in [failure, *gather(failure)]:
         if reported is not None:

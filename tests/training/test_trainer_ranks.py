@@ -116,6 +116,13 @@ def test_strategies_resume_skip_and_stop_on_all_ranks_together(on_two_ranks, tra
     assert "BMUF on 2 ranks" in train(*BMUF[3:], into=on_two_ranks("bmuf+").folder, code=1).err
 
 
+def test_a_bug_on_one_rank_ends_a_sweep(tmp_path):
+    arguments = arguments_for(tmp_path, "-m", "common.seed=1,2", *mishap("raise", 2, rank=1))
+    done = torchrun(2, tmp_path, TRAIN_PY, "--multirun", *arguments[1:])
+    assert done.code != 0 and "RuntimeError: a bug in the task" in done.err
+    assert done.job(0).folder.exists() and not done.job(1).folder.exists()
+
+
 def test_a_dying_rank_ends_the_job_with_an_error_and_its_checkpoint_resumes(train, tmp_path):
     settings = ("checkpoint.save_interval_updates=2", "optimizer.adam_eps=1e-5")
     folder = tmp_path / "shared"

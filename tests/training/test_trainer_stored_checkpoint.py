@@ -1,0 +1,31 @@
+"""Every release must resume this checkpoint of format version 1. Never write it anew."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+STORED = Path(__file__).with_name("checkpoint_v1.pt")  # at update 4
+TEXT = "".join(f"{number} times {number} is {number * number}.\n" for number in range(60))
+SETTINGS = (
+    "task.data=squares.txt",
+    "task.dim=8",
+    "task.heads=2",
+    "precision=bf16",
+    "scaler=dynamic",
+    "scaler.scale_window=3",
+    "lr_scheduler=constant",
+    "optimization.lr=0.03",
+    "optimization.clip_norm=1",
+)
+# Of updates 5 to 8, in the run that saved it.
+LOSSES = [4.2116, 3.8461, 3.4732, 3.2477]
+
+
+def test_a_checkpoint_of_format_version_1_resumes(train, tmp_path):
+    (tmp_path / "squares.txt").write_text(TEXT)
+    shutil.copy(STORED, tmp_path / "checkpoint_last.pt")
+    run = train(*SETTINGS, "optimization.max_update=8", into=tmp_path)
+    assert run.column("update") == [5, 6, 7, 8]
+    assert run.column("loss_scale") == [2**17, 2**17, 2**18, 2**18]
+    assert run.column("loss") == pytest.approx(LOSSES, rel=1e-3)
