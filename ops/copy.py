@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfstep.ops import backends
-from halfstep.ops.layout import overlaps_itself, roaming_fingerprint
+from halfstep.ops.fingerprint import Fingerprint
+from halfstep.ops.layout import overlaps_itself
 from halfstep.ops.lists import TensorList
 from halfstep.ops.portable.lists import copy_scaled
 from halfstep.ops.runtimes.base import Runtime
@@ -24,7 +24,7 @@ class TensorCopier:
 
     def __init__(self, backend: str = "auto") -> None:
         self._backend = backends.checked_backend(backend)
-        self._known: list[Any] = []
+        self._known = Fingerprint([])
         self._lists: list[TensorList] = []
         self._portable: list[int] = []
 
@@ -40,10 +40,11 @@ class TensorCopier:
         found_inf: Tensor | None = None,
     ) -> None:
         """Sets `found_inf`, an fp32 scalar, to 1 if any value stored is not finite."""
-        known = [len(sources), roaming_fingerprint([*sources, *destinations])]
-        if known != self._known:
+        if len(sources) != len(destinations):
+            raise ValueError(f"There are {len(sources)} sources for {len(destinations)} destinations.")
+        if not self._known.matches([*sources, *destinations]):
             self._plan(sources, destinations)
-            self._known = known
+            self._known = Fingerprint([*sources, *destinations])
         for tensors in self._lists:
             flag, device = found_inf, tensors.runtime.device
             if flag is not None and (flag.device, flag.dtype) != (device, torch.float32):

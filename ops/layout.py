@@ -1,16 +1,12 @@
-"""Where a tensor's elements lie in memory, and a quick way to tell whether that has changed."""
+"""Where a tensor's elements lie in memory."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
-from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
-
-_dtype, _nbytes = attrgetter("dtype"), attrgetter("nbytes")
 
 
 def layout_of(tensor: Tensor) -> tuple[int, ...]:
@@ -77,20 +73,3 @@ def refuse_released(tensors: Iterable[Tensor]) -> None:
 
 def addresses_of(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
-
-
-def fingerprint(tensors: Sequence[Tensor]) -> list[Any]:
-    """All that a table records about some tensors, addresses and devices aside.
-
-    This runs at every step, so its loops stay in C.
-    """
-    contiguous = list(map(Tensor.is_contiguous, tensors))
-    strided = []
-    if not all(contiguous):
-        strided = [(t.shape, t.stride()) for t, plain in zip(tensors, contiguous, strict=True) if not plain]
-    return [list(map(_dtype, tensors)), list(map(_nbytes, tensors)), contiguous, strided]
-
-
-def roaming_fingerprint(tensors: Sequence[Tensor]) -> list[Any]:
-    """The same for tensors that may move at every step, as gradients do, so that an address vouches for nothing."""
-    return [fingerprint(tensors), *(list(map(trait, tensors)) for trait in (type, Tensor.get_device, Tensor.is_neg))]

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from halfstep.ops import backends
-from halfstep.ops.layout import refuse_released, roaming_fingerprint
+from halfstep.ops.fingerprint import Fingerprint
+from halfstep.ops.layout import refuse_released
 from halfstep.ops.lists import TensorList
 from halfstep.ops.portable.lists import square_sum
 from halfstep.ops.runtimes.base import Runtime
@@ -64,7 +65,8 @@ class GradientMeter:
 
     def __init__(self, backend: str = "auto") -> None:
         self._backend = backends.checked_backend(backend)
-        self._known: list[Any] = []
+        self._outline: list[Any] = []
+        self._known = Fingerprint([])
 
     def __reduce__(self) -> tuple[type[GradientMeter], tuple[str]]:
         return GradientMeter, (self._backend,)
@@ -78,10 +80,11 @@ class GradientMeter:
         if not present:
             return verdict_without_gradients(scale.device if isinstance(scale, Tensor) else torch.device("cpu"), scale)
         parts = local_parts(list(present.values()))
-        known = [len(grads), list(present), roaming_fingerprint(parts), list(map(type, present.values()))]
-        if known != self._known:
+        outline = [len(grads), list(present), list(map(type, present.values()))]
+        if outline != self._outline or not self._known.matches(parts):
             runtimes = [backends.select(self._backend, [part]) for part in parts]
-            self._gradients, self._known = Gradients(present, runtimes, len(grads)), known
+            self._gradients = Gradients(present, runtimes, len(grads))
+            self._outline, self._known = outline, Fingerprint(parts)
         local_grads = dict(zip(present, parts, strict=True))
         self._gradients.point_at(local_grads)
         return self._gradients.measure(local_grads, scale, max_norm)

@@ -7,6 +7,7 @@ import importlib.metadata
 import platform
 import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -45,7 +46,7 @@ def sample_programs() -> Iterator[tuple[str, Program]]:
     yield "norm and copy", LISTS
     native = [(dtype, {"moments": "int8", "weights": "native"}) for dtype in (torch.bfloat16, torch.float16)]
     widest = (torch.float16, {"moments": "fp32", "weights": "master", "amsgrad": True})
-    cases = [(AdamW, *case) for case in (*FORMATS, *native, widest)]
+    cases: list[tuple[Any, torch.dtype, Any]] = [(AdamW, *case) for case in (*FORMATS, *native, widest)]
     cases += [(FairseqAdam, torch.bfloat16, {"moments": "int8", "weights": "kahan", "amsgrad": True})]
     cases += [(JukeboxAdam, *FORMATS[1]), (LAMB, *FORMATS[0]), (LAMB, *FORMATS[2]), (LAMB, *FORMATS[4])]
     for cls, dtype, options in cases:

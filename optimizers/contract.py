@@ -159,10 +159,11 @@ def _matches_float64(trial: _Trial) -> None:
         trial.run(optimizer, (step,), scale=scale)
         measured = optimizer.last_step.grad_norm
         _require(abs(measured / norm - 1) < 1e-6, f"the gradient norm is {measured}, not {norm}")
-    error = (_weights(optimizer) - _weights(exact)).abs().sum() / (_weights(exact) - start).abs().sum()
+    moved = float((_weights(exact) - start).abs().sum())
+    error = (_weights(optimizer) - _weights(exact)).abs().sum() / moved
     tolerance = _TOLERANCES[trial.options["moments"]] + _TOLERANCES.get(trial.options["weights"], 0)
     if trial.options["weights"] == "native":  # each step rounds the weight itself
-        tolerance += torch.finfo(trial.dtype).eps * start.abs().sum() / (_weights(exact) - start).abs().sum()
+        tolerance += torch.finfo(trial.dtype).eps * float(start.abs().sum()) / moved
     _require(error <= tolerance, f"the update is off by {error:.2e} of its size, and may be by {tolerance:.2e}")
 
 

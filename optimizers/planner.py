@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from operator import attrgetter, getitem
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfstep.ops import backends
-from halfstep.ops.layout import addresses_of, fingerprint, is_addressable, roaming_fingerprint
+from halfstep.ops.fingerprint import Fingerprint
+from halfstep.ops.layout import addresses_of, is_addressable
 from halfstep.ops.measure import verdict_without_gradients
 from halfstep.ops.plan import StepPlan
 from halfstep.ops.rule import Hyper
@@ -57,7 +58,8 @@ class Planner:
     def __init__(self) -> None:
         self._plan: StepPlan | None = None
         self._outline: list[Any] = []
-        self._details: list[Any] = []
+        self._fingerprint = Fingerprint([])
+        self._known_places: list[list[int]] = []
         self._targets: list[Target] = []
         self._params: list[Tensor] = []
         self._owners: list[State] = []
@@ -88,30 +90,25 @@ class Planner:
         if self._plan is None or outline != self._outline or self._changed(states, parts):
             self._plan = None
             check_step(groups, {index: params[index] for index in grads})
-            self._plan = self._build(groups, states, recipes, hypers, grads)
-            self._outline, self._details = outline, self._observe(states, parts)
+            plan = self._build(groups, states, recipes, hypers, grads)
+            tensors = self._watched()
+            self._fingerprint, self._addressed = Fingerprint(tensors + parts), list(map(is_addressable, tensors))
+            self._plan, self._outline, self._known_places = plan, outline, self._places(states, tensors)
         result = self._plan.run(dict(zip(grads, parts, strict=True)), hypers, scale, max_norm)
         torch.autograd.graph.increment_version(self._params)
         return result
 
     def _changed(self, states: dict[Tensor, State], grads: list[Tensor]) -> bool:
-        try:
-            return self._observe(states, grads) != self._details
-        except (KeyError, TypeError, RuntimeError):  # what was a dense tensor is gone, or is now something else
-            return True
-
-    def _watched(self) -> list[Tensor]:
-        return local_parts([*self._params, *map(getitem, self._owners, self._keys)])
-
-    def _observe(self, states: dict[Tensor, State], grads: list[Tensor]) -> list[Any]:
+        """This runs at every step, so its loops stay in C."""
         tensors = self._watched()
-        return [
-            list(map(id, map(states.get, self._params))),
-            fingerprint(tensors),
-            addresses_of(list(itertools.compress(tensors, self._addressed))),
-            [] if all(self._addressed) else [tensor.device for tensor in tensors],
-            roaming_fingerprint(grads),
-        ]
+        return not self._fingerprint.matches(tensors + grads) or self._places(states, tensors) != self._known_places
+
+    def _watched(self) -> list[Any]:
+        return local_parts([*self._params, *map(dict.get, self._owners, self._keys)])  # type: ignore[list-item]
+
+    def _places(self, states: dict[Tensor, State], tensors: list[Tensor]) -> list[list[int]]:
+        addresses = addresses_of(list(itertools.compress(tensors, self._addressed)))
+        return [addresses, list(map(id, map(states.get, self._params)))]
 
     def _build(
         self,
@@ -136,5 +133,4 @@ class Planner:
         self._targets, self._params = targets, [target.param for target in targets]
         entries = [(t.state, key) for t in targets for key in ("step", *t.variant.storage.tensors(()))]
         self._owners, self._keys = [owner for owner, _ in entries], [key for _, key in entries]
-        self._addressed = list(map(is_addressable, self._watched()))
         return StepPlan(targets, runtimes, grads, len(members))

@@ -18,8 +18,8 @@ from halfstep.optimizers import (
     build_optimizer,
     register_optimizer,
 )
-from halfstep.plugins import load_plugins
 from halfstep.optimizers.contract import check_optimizer
+from halfstep.plugins import load_plugins
 from halfstep.registry import ConfigError
 from halfstep.scalers import LossScaler, MasterWeights, ScalerConfig, build_scaler, register_scaler
 from halfstep.training.tasks import Task, TaskConfig, register_task
@@ -46,8 +46,8 @@ __all__ = [
     "Task",
     "TaskConfig",
     "build_optimizer",
-    "check_optimizer",
     "build_scaler",
+    "check_optimizer",
     "flat_collective",
     "flatten",
     "load_plugins",

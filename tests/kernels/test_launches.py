@@ -70,8 +70,9 @@ def test_a_clipped_step_over_148_tensors_takes_at_most_6_launches(moments, launc
 def test_a_step_runs_no_torch_arithmetic_and_reads_no_value(name, kernels):
     param, scale = kernels.param(noise(300, 0), torch.bfloat16), kernels.tensor(8.0)
     optimizer = getattr(halfstep, name)([param], max_grad_norm=1.0, backend="fused")
-    take_steps(optimizer, (1,))
     with OperatorLog() as log:
+        take_steps(optimizer, (1,))
+        log.names.clear()
         optimizer.step(scale=scale)
     allocation = {"empty", "record_stream", "full", "slice", "view", "detach", "_record_function_enter_new"}
     assert log.names <= {*allocation, "_record_function_exit"} and optimizer.state[param]["step"] == 2

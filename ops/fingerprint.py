@@ -1,0 +1,39 @@
+"""Tells quickly whether some tensors are still of the kind that a table was made for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+
+class Fingerprint:
+    """The type, dtype, device, shape and strides of each tensor. It holds neither them nor their addresses."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._count = len(tensors)
+        self._guards = _native_guards(tensors)
+        self._traits = None if self._guards else list(map(_traits, tensors))
+
+    def matches(self, tensors: Sequence[Any]) -> bool:
+        if len(tensors) != self._count:
+            return False
+        return self._guards.check(*tensors) if self._guards else list(map(_traits, tensors)) == self._traits
+
+
+def _native_guards(tensors: Sequence[Tensor]) -> Any:
+    """torch.compile's check of its inputs is ten times as fast as Python, but it is private and may change."""
+    try:
+        from torch._C._dynamo.guards import TensorGuards
+
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return guards if guards.check(*tensors) else None
+    except (ImportError, TypeError):
+        return None
+
+
+def _traits(tensor: Any) -> object:
+    if not isinstance(tensor, Tensor) or tensor.is_sparse or tensor.is_sparse_csr:
+        return None
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_neg()
