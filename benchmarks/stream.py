@@ -22,7 +22,9 @@ def streaming_loop(device: torch.device) -> tuple[Step, int]:
         source, destination = (torch.zeros(4 * _CHUNK * _CHUNKS, device=device) for _ in range(2))
         return lambda: destination.copy_(source), 2 * source.nbytes
     files = {**source_files(), "stream.cpp": Path(__file__).with_name("stream.cpp").read_text()}
-    kernel = ctypes.CDLL(str(build_library("stream", files, ["stream.cpp"], ["-O2", *cpu.PATHS[cpu.chosen_path()]]))).stream
+    kernel = ctypes.CDLL(
+        str(build_library("stream", files, ["stream.cpp"], ["-O2", *cpu.PATHS[cpu.chosen_path()]]))
+    ).stream
     arrays = [memory.zeros((_CHUNK * _CHUNKS + 1040 * n,), torch.float32, device)[1040 * n :] for n in range(4)]
     runtime = backends.runtime_for(device)
 

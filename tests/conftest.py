@@ -14,6 +14,7 @@ from emulator.guards import check_guards, guarded
 from halfstep.ops import backends, memory
 from halfstep.ops.runtimes.cache import cache_folder
 from halfstep.ops.runtimes.cuda import CudaRuntime
+from marks import EMULATED, ON_GPU
 
 os.environ.setdefault("HALFSTEP_CACHE", str(Path(cache_folder()) / "tests"))
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -23,12 +24,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-KERNELS = [
-    "cpu",
-    pytest.param("emulated", marks=pytest.mark.cuda_emulated),
-    pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu]),
-]
+KERNELS = ["cpu", EMULATED, ON_GPU]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from conftest import needs_gpu
+from marks import EMULATED, ON_GPU, needs_gpu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import halfstep
@@ -16,14 +16,7 @@ def on_gpu(test):
     return pytest.mark.cuda(needs_gpu(test))
 
 
-on_cuda = pytest.mark.parametrize(
-    "kernels",
-    [
-        pytest.param("emulated", marks=pytest.mark.cuda_emulated),
-        pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu]),
-    ],
-    indirect=True,
-)
+on_cuda = pytest.mark.parametrize("kernels", [EMULATED, ON_GPU], indirect=True)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - override /optimizer: stock_adamw
+  - override /precision: fp32

@@ -1,0 +1,77 @@
+"""Start-up, peak memory and growth with size, on the CPU under Linux: python benchmarks/costs.py"""
+
+from __future__ import annotations
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from timing import interleaved, median_ratio
+from workloads import gpt2_shapes, parameters
+
+import halfstep
+from halfstep.optimizers import state_bytes
+
+CPU = torch.device("cpu")
+INT8 = {"moments": "int8", "weights": "split8", "max_grad_norm": 1.0}
+FIRST_STEP = f"""
+import time, torch, halfstep
+params = [torch.zeros(shape, dtype=torch.bfloat16) for shape in ((768, 768), (768,))]
+for param in params:
+    param.grad = torch.ones_like(param)
+start = time.perf_counter()
+halfstep.AdamW(params, backend="fused", **{INT8}).step()
+print(time.perf_counter() - start)
+"""
+
+
+def start_up() -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        for label in "cold", "warm":
+            output = subprocess.check_output(
+                [sys.executable, "-c", FIRST_STEP], env={**os.environ, "HALFSTEP_CACHE": cache}
+            )
+            print(f"First step with a {label} cache (int8, split8: three kernels): {float(output):.2f} s")
+
+
+def resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_memory() -> None:
+    for cls, options in (halfstep.AdamW, INT8), (halfstep.AdamW, {"moments": "fp16"}), (halfstep.LAMB, {}):
+        optimizer = cls(parameters(gpt2_shapes(), torch.bfloat16, CPU), backend="fused", **options)
+        backend = optimizer.backend  # loads the kernels
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before = resident("VmRSS")
+        for _ in range(3):
+            optimizer.step()
+        state, peak = state_bytes(optimizer), resident("VmHWM") - before
+        print(f"{cls.__name__} {options} on {backend}: {state / 2**20:.0f} MiB of state, peak {peak / state - 1:+.2%}")
+
+
+def growth() -> None:
+    steps, counts = {}, {}
+    for label, shapes in ("small", gpt2_shapes()), ("large", gpt2_shapes(layers=38, width=1600)):
+        params = parameters(shapes, torch.bfloat16, CPU)
+        steps[label], counts[label] = (
+            halfstep.AdamW(params, backend="fused", **INT8).step,
+            sum(map(torch.numel, params)),
+        )
+    times = interleaved(steps, 7, CPU)
+    print(
+        f"{counts['large']:,} parameters (int8, split8, clipped): {1000 * statistics.median(times['large']):.0f} ms, "
+        f"{median_ratio(times['large'], times['small']):.1f} times as long as a model "
+        f"{counts['large'] / counts['small']:.1f} times smaller"
+    )
+
+
+if __name__ == "__main__":
+    start_up()
+    peak_memory()
+    growth()

@@ -1,0 +1,27 @@
+"""Over thousands of steps, narrow moments give float64 Adam's mean update."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from marks import ON_GPU
+
+mean_update_errors = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "accuracy.py"))["mean_update_errors"]
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "cpu",
+        pytest.param("portable", marks=pytest.mark.integration),
+        pytest.param("emulated", marks=[pytest.mark.huge, pytest.mark.timeout(1200)]),
+        ON_GPU,
+    ],
+    indirect=True,
+)
+def test_the_mean_update_is_within_2_percent(backend, amsgrad):
+    errors = mean_update_errors([1, 100, 10_000], amsgrad, backend=backend.option, device=backend.device)
+    assert errors["bf16"].abs().max() < 0.02 and errors["fp16"].abs().max() < 0.02
+    assert errors["int8"][:2].abs().max() < 0.02
