@@ -2,18 +2,20 @@
 
 import ctypes
 import math
+import os
 import weakref
 
 import torch
 
-GUARD = b"\xff" * 64  # NaN in every float format, so that reading one spoils the result too
+# NaN in every float format, so that reading a guard spoils the result too. AddressSanitizer has better ones.
+GUARD = b"" if "asan" in os.environ.get("LD_PRELOAD", "") else b"\xff" * 64
 _live = {}
 
 
 def guarded(shape, dtype, device="cpu"):
     """An uninitialised tensor. Like its guards, it is full of NaN."""
     size = math.prod(shape) * dtype.itemsize
-    whole = torch.full((size + 2 * len(GUARD),), GUARD[0], dtype=torch.uint8, device=device)
+    whole = torch.full((size + 2 * len(GUARD),), 0xFF, dtype=torch.uint8, device=device)
     if whole.is_cpu:
         start = whole.data_ptr()
         _live[start] = (weakref.ref(whole.untyped_storage()), size)
