@@ -172,9 +172,3 @@ def test_without_a_compiler_it_trains_with_one_warning(tmp_path, train):
     summary = Results(tmp_path / "plain").summary
     assert summary["backend"] == "portable"
     assert summary["valid_loss"] == pytest.approx(train().summary["valid_loss"], rel=1e-6)
-
-
-def test_a_hundred_updates_of_the_default_run_learn_real_text(train):
-    run = train("optimization.max_update=100", base=())
-    assert run.summary["backend"] in ("cpu", "cuda")
-    assert run.summary["valid_loss"] < 3.2

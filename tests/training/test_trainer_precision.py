@@ -51,8 +51,9 @@ def test_a_scale_far_too_high_skips_recovers_and_converges(train):
 
 
 @pytest.mark.integration
-def test_the_jukebox_recipe_ends_within_two_percent_of_fp32_on_the_default_model(train):
+def test_the_default_run_learns_real_text_and_the_jukebox_recipe_is_within_two_percent(train):
     exact, run = (train("optimization.max_update=100", *settings, base=()) for settings in ((), JUKEBOX))
+    assert exact.summary["backend"] in ("cpu", "cuda") and exact.summary["valid_loss"] < 3.2
     assert run.summary["valid_loss"] == pytest.approx(exact.summary["valid_loss"], rel=0.02)
 
 
