@@ -7,6 +7,9 @@ from ctypes import Structure, c_double, c_int64, c_void_p
 import torch
 from torch import Tensor
 
+from halfstep.ops.layout import is_addressable
+from halfstep.ops.sharding import whole
+
 BLOCK_SIZE = 128
 MAX_MOMENTS = 3
 HYPER_WORDS = 480
@@ -109,7 +112,10 @@ def address_of(tensor: Tensor | None) -> int:
 
 def readable_on(device: torch.device, value: float | Tensor) -> float | Tensor:
     """The value in a form that `scalar` takes. The caller keeps it alive until the kernel is launched."""
-    if not isinstance(value, Tensor) or (value.is_cpu and device.type != "cpu"):
+    if not isinstance(value, Tensor):
+        return float(value)
+    value = whole(value)
+    if (value.is_cpu and device.type != "cpu") or not is_addressable(value):
         return float(value)
     return value.to(device, torch.float64 if value.dtype == torch.float64 else torch.float32)
 

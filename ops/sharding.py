@@ -33,6 +33,13 @@ def local_parts(tensors: list[Tensor]) -> list[Tensor]:
     return tensors if plain else list(map(local_part, tensors))
 
 
+def whole(tensor: Any) -> Tensor:
+    """A plain tensor of the same value. A DTensor, or the result of a collective under way, has no address."""
+    if is_sharded(tensor):
+        tensor = tensor.full_tensor()
+    return tensor.wait() if hasattr(tensor, "wait") else tensor
+
+
 def sharded_dims(tensor: Any) -> list[int]:
     return [placement.dim for placement in getattr(tensor, "placements", ()) if hasattr(placement, "dim")]
 

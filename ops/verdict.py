@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from halfstep.ops.sharding import whole
+
 
 @dataclass(frozen=True)
 class StepResult:
@@ -29,7 +31,7 @@ def scalar_dtype(device: torch.device) -> torch.dtype:
 
 
 def scalar_on(device: torch.device, value: float | Tensor) -> Tensor:
-    dtype = scalar_dtype(device)
+    dtype, value = scalar_dtype(device), whole(value) if isinstance(value, Tensor) else value
     if isinstance(value, Tensor) and (device.type == "cpu" or not value.is_cpu):
         return value.detach().to(device, dtype).reshape(())
     if device.type == "xla":

@@ -1,6 +1,7 @@
 """A step on DTensors equals the step on whole tensors, for every rule, format and placement."""
 
 import functools
+import itertools
 import math
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from gloo_ranks import assert_same, assert_same_on_all_ranks, from_all_ranks, on_ranks
 from torch import nn
+from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -224,3 +226,19 @@ def test_moments_are_averaged_between_replicas_of_a_shard():
         optimizer.step()
         optimizer.average_params(mesh.get_group("replica"))
         assert optimizer.state[param]["exp_avg"].full_tensor().tolist() == pytest.approx([1, 2])
+
+
+@on_ranks(2)
+def test_lr_and_scale_may_be_dtensors_or_results_of_collectives():
+    mesh = line()
+    sums = (
+        lambda value: DTensor.from_local(torch.tensor(value), mesh, [Replicate()]),
+        lambda value: DTensor.from_local(torch.tensor(value / 2), mesh, [Partial()]),
+        lambda value: all_reduce(torch.tensor(value / 2), "sum", mesh),
+    )
+    for summed, backend in itertools.product(sums, ("fused", "portable")):
+        param = torch.zeros(1, requires_grad=True)
+        param.grad = torch.tensor([8.0])
+        optimizer = halfstep.AdamW([param], lr=summed(0.5), backend=backend)
+        optimizer.step(scale=summed(4.0))
+        assert optimizer.last_step.grad_norm.item() == 2 and param.item() == pytest.approx(-0.5)
