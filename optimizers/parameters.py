@@ -44,9 +44,9 @@ def check_step(groups: Sequence[Group], params: Mapping[int, Tensor]) -> None:
         if weight.numel() and is_addressable(weight):
             spans.append((str(weight.device), weight.data_ptr(), extent_of(weight), weight.nbytes, index))
     for (device, start, extent, size, index), later in itertools.pairwise(sorted(spans)):
-        later_device, later_start, later_extent, later_size, later_index = later
+        later_device, later_start, *_, later_index = later
         # Tensors with gaps, such as the column blocks of one matrix, may interleave without touching.
-        reach = extent if extent == size and later_extent == later_size else 1
+        reach = extent if extent == size else 1
         if device == later_device and later_start < start + reach:
             other = describe_parameter(groups, index)
             _refuse(groups, later_index, f"shares memory with {other}; tie weights by using one Parameter for both")

@@ -246,9 +246,10 @@ def test_a_sparse_gradient_is_refused_before_anything_changes(backend):
     assert snapshot(optimizer) == before
 
 
-def test_two_parameters_on_the_same_memory_are_refused(backend):
+@pytest.mark.parametrize("stride", [1, 2])
+def test_two_parameters_on_the_same_memory_are_refused(stride, backend):
     whole = backend.tensor(noise(10, 0))
-    optimizer, _ = pair([whole[:6].requires_grad_(), whole[4:].requires_grad_()], backend)
+    optimizer, _ = pair([whole[:6].requires_grad_(), whole[4::stride].requires_grad_()], backend)
     with pytest.raises(halfstep.ConfigError, match="shares memory with parameter 0"):
         take_steps(optimizer, (1,))
 
