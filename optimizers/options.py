@@ -71,7 +71,9 @@ def hyper_of(group: Group, rule: Rule) -> Hyper:
     lr = group["lr"]
     values = {"lr": lr if type(lr) is float and -_LR_SLACK < lr < math.inf else _parse_lr(lr)}
     for name in rule.hyperparameters:
-        if name in group:
+        if name in group and name in _BETA_POSITIONS:
+            values[name] = _in_range(name, group[name], limit=1)
+        elif name in group:
             values[name] = _number(name, parse_option(name, group[name]))
         elif name in _BETA_POSITIONS and "betas" in group:
             values[name] = _in_range(name, group["betas"][_BETA_POSITIONS[name]], limit=1)

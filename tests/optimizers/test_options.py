@@ -50,6 +50,7 @@ def test_a_tensor_lr_stays_a_tensor_and_is_read_at_each_step(dtype, backend):
         ({"lr": torch.tensor(-1.0)}, "lr must be"),
         ({"lr": "fast"}, "lr must be a number"),
         ({"betas": (0.9, 1.0)}, r"betas\[1\] must be at least 0 and below 1"),
+        ({"beta2": 1.5}, "beta2"),
         ({"betas": 0.9}, "betas must be 2 numbers"),
         ({"betas": "__import__('os').getpid(), 0.9"}, "must be a number"),
         ({"eps": -1}, "eps must be"),
