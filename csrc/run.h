@@ -35,7 +35,9 @@ struct Run {
     for_each_moment([&](auto n, auto format) { moments[n] = format.decode(moment_at(n, i), scales[n]); });
   }
   HS_INLINE Real delta(const TensorStep& step, int i, Real weight, Real* moments) const {
-    return step.prepared.rule.delta(weight, load(at<kGrad>(i)) * step.grad_factor, moments);
+    // Masks use infinite weights. Decaying a finite stand-in leaves them infinite instead of NaN.
+    const Real finite = min(max(weight, splat(-kLargestFloat)), splat(kLargestFloat));
+    return step.prepared.rule.delta(finite, load(at<kGrad>(i)) * step.grad_factor, moments);
   }
 };
 

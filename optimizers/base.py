@@ -210,9 +210,7 @@ class FusedOptimizer(Optimizer):
         ]
         clip_norm_of(groups)
         state = saved_state.loaded_state(state_dict, groups, list(map(self._recipe, groups)))
-        # In place, because wrappers and schedulers hold on to these objects.
-        for current, group in zip(self.param_groups, groups, strict=True):
-            current.update(group)
+        saved_state.adopt_groups(self.param_groups, groups)
         self.state.clear()
         self.state.update(state)
         self._planner = Planner()

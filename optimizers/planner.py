@@ -119,13 +119,16 @@ class Planner:
         grads: dict[int, Tensor],
     ) -> StepPlan:
         members = [(number, param) for number, group in enumerate(groups) for param in group["params"]]
-        targets, runtimes = [], []
+        targets, runtimes, counters = [], [], set()
         for index, grad in grads.items():
             number, param = members[index]
             group, recipe = groups[number], recipes[number]
             variant = Variant(recipe.rule, recipe.storage_for(param), grad.dtype)
             runtimes.append(choose_runtime(group, variant, hypers[number], param, grad))
             state = settle_state(states, groups, index, param, recipe)
+            if state["step"] in counters:  # shared with another parameter, it would count twice
+                state["step"] = state["step"].clone()
+            counters.add(state["step"])
             seed = (group["seed"] * _SEED_SPACING + index) % 2**32
             targets.append(Target(index, number, param, state, variant, seed, first_element(param)))
 

@@ -40,6 +40,10 @@ def check_outline(state_dict: Any, groups: Sequence[Group]) -> None:
     theirs, ours = ([len(group.get("params", ())) for group in side] for side in (state_dict["param_groups"], groups))
     if theirs != ours:
         raise ValueError(f"The saved groups have {theirs} parameters, but the optimizer's have {ours}.")
+    listed = {key for group in state_dict["param_groups"] for key in group["params"]}
+    for key, state in state_dict["state"].items():
+        if key not in listed and isinstance(state, Mapping) and state:
+            raise ValueError(f"The saved state has an entry {key!r}, which none of its groups lists.")
 
 
 def merged_group(saved: Group, current: Group, defaults: Mapping[str, Any], kept: Collection[str]) -> Group:
@@ -51,9 +55,19 @@ def merged_group(saved: Group, current: Group, defaults: Mapping[str, Any], kept
     if "param_names" in current:
         group["param_names"] = current["param_names"]
     group.update({key: parse_option(key, group[key], default) for key, default in defaults.items()})
-    if isinstance(current["lr"], Tensor):
-        group["lr"] = torch.full_like(current["lr"], float(group["lr"]))
     return group
+
+
+def adopt_groups(groups: Sequence[Group], loaded: Sequence[Group]) -> None:
+    """In place, because wrappers and schedulers hold on to the groups, and users to a tensor lr."""
+    filled: dict[Tensor, float] = {}
+    for group, new in zip(groups, loaded, strict=True):
+        lr = group["lr"]
+        group.update(new)
+        if isinstance(lr, Tensor):
+            value = float(new["lr"])
+            # Groups that share a tensor must part if their saved rates differ.
+            group["lr"] = lr.fill_(value) if filled.setdefault(lr, value) == value else torch.full_like(lr, value)
 
 
 def loaded_state(

@@ -76,6 +76,7 @@ class _TensorStep:
 
     def _deltas(self) -> Iterator[tuple[Piece, Tensor, Tensor, list[Tensor]]]:
         form, count = self.storage.weight, self.count.to(scalar_dtype(self.grad.device))
+        largest = torch.finfo(torch.promote_types(form.dtype, torch.float32)).max
         for piece in pieces_of(*self.storage.grid(self.weight.shape), self.weight.device):
             value = form.decode(piece.read(self.weight), self._read(piece, form.key))
             grad = piece.read(self.grad).to(value.dtype)
@@ -84,7 +85,13 @@ class _TensorStep:
                 for moment in self.storage.moments
             ]
             grad = grad if self.factor is None else grad * self.factor
-            yield piece, value, self.rule.delta(self.hyper, count, value, grad, moments), moments
+            # Masks use infinite weights. Decaying a finite stand-in leaves them infinite instead of NaN.
+            yield (
+                piece,
+                value,
+                self.rule.delta(self.hyper, count, value.clamp(-largest, largest), grad, moments),
+                moments,
+            )
 
     def _store_moments(self, piece: Piece, moments: list[Tensor], noise: Any) -> None:
         pairs = list(zip(self.storage.moments, moments, strict=True))

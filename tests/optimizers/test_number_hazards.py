@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import halfstep
+from halfstep.optimizers.contract import FORMATS
 from reference import Reference, assert_matches, noise, snapshot, take_steps
 
 SCALED = (16, 256)  # the smallest size whose moments are block-scaled
@@ -91,6 +92,18 @@ def test_one_bad_gradient_costs_at_most_its_own_element(name, moments, weights, 
     take_steps(optimizer, (2, 3))
     assert (~param.isfinite()).nonzero().tolist() == [[3, 7]]
     assert (param.detach().cpu() - noise(SCALED, 0)).nan_to_num().abs().max() < 0.03
+
+
+@pytest.mark.parametrize("name", ["AdamW", "LAMB"])
+@pytest.mark.parametrize("decay", [0.0, 0.1])
+@pytest.mark.parametrize(
+    ("dtype", "options"), FORMATS, ids=lambda value: "-".join(value.values()) if isinstance(value, dict) else ""
+)
+def test_a_mask_of_infinite_weights_survives(dtype, options, decay, name, backend):
+    param = ones(backend, SCALED, dtype)
+    param.data[0, :2], param.grad[0, :2] = torch.tensor([-math.inf, math.inf]), 0
+    repeat(getattr(halfstep, name)([param], lr=0.1, weight_decay=decay, backend=backend.option, **options), 2)
+    assert param[0, :2].tolist() == [-math.inf, math.inf] and ((param.flatten()[2:] - 0.8).abs() < 0.03).all()
 
 
 @pytest.mark.parametrize("gradient", [0.01, 5000 / math.sqrt(70_000)])

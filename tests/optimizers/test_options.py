@@ -39,7 +39,13 @@ def test_a_tensor_lr_stays_a_tensor_and_is_read_at_each_step(dtype, backend):
     optimizer.step()
     assert param.item() == pytest.approx(-0.75) and optimizer.param_groups[0]["lr"] is lr
     optimizer.load_state_dict(halfstep.AdamW(params(), lr=0.125).state_dict())
-    assert torch.equal(optimizer.param_groups[0]["lr"], torch.full_like(lr, 0.125))
+    assert optimizer.param_groups[0]["lr"] is lr and lr == 0.125
+
+
+def test_groups_that_share_a_tensor_lr_load_their_own_rates():
+    optimizer = halfstep.AdamW([{"params": params()} for _ in range(2)], lr=torch.tensor(1.0))
+    optimizer.load_state_dict(halfstep.AdamW([{"params": params(), "lr": lr} for lr in (0.5, 0.25)]).state_dict())
+    assert [group["lr"].item() for group in optimizer.param_groups] == [0.5, 0.25]
 
 
 @pytest.mark.parametrize(

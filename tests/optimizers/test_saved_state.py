@@ -176,6 +176,7 @@ def test_loading_shares_no_memory():
         (lambda s: s["param_groups"][0].update(format_version=2), "format version 2.*Upgrade"),
         (lambda s: s["param_groups"][0].update(lr=float("nan")), "lr must be"),
         (lambda s: s["param_groups"][0]["params"].pop(), r"\[1\] parameters.*\[2\]"),
+        (lambda s: s["state"].update({"1": s["state"].pop(1)}), "entry '1', which none of its groups lists"),
         (lambda s: s.pop("state"), "'state' and 'param_groups'"),
     ],
 )

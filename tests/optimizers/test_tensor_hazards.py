@@ -159,6 +159,15 @@ def test_state_may_be_replaced_between_steps(change, backend):
     assert_matches(optimizer, reference)
 
 
+def test_a_step_count_shared_by_hand_counts_once(backend):
+    params = [backend.param(noise(5, seed)) for seed in (0, 1)]
+    optimizer, reference = pair(params, backend)
+    take_steps(optimizer, (1,), reference)
+    optimizer.state[params[1]]["step"] = optimizer.state[params[0]]["step"]
+    take_steps(optimizer, (2, 3), reference)
+    assert_matches(optimizer, reference)
+
+
 def test_offloaded_state_and_dropped_gradients_are_freed(backend):
     param = backend.param(noise(300, 0))
     optimizer, _ = pair([param], backend, max_grad_norm=1.0)
