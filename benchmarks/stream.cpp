@@ -12,13 +12,10 @@ struct StreamArgs {
 HS_KERNEL(stream, StreamArgs) {
   float* const arrays[4] = {args.arrays[0], args.arrays[1], args.arrays[2], args.arrays[3]};
   const i64 end = (item + 1) * args.chunk_elements;
-  for (i64 block = item * args.chunk_elements; block < end; block += kBlockSize) {
-    for (float* array : arrays) prefetch_ahead(array + block);
-    for (i64 i = block; i < block + kBlockSize; i += kLanes) {
-      const Real x = read<Real>(arrays[0] + i);
-      HS_UNROLL
-      for (int n = 1; n < 4; ++n) write(arrays[n] + i, read<Real>(arrays[n] + i) + x);
-    }
+  for (i64 i = item * args.chunk_elements; i < end; i += kLanes) {
+    const Real x = read<Real>(arrays[0] + i);
+    HS_UNROLL
+    for (int n = 1; n < 4; ++n) write(arrays[n] + i, read<Real>(arrays[n] + i) + x);
   }
 }
 

@@ -6,13 +6,13 @@
 #define HS_INLINE __device__ __forceinline__
 #define HS_UNROLL _Pragma("unroll")
 #define HS_ROLLED _Pragma("unroll 1")
-// A thread's elements stay in registers only if the loops over them are unrolled. A CPU gains nothing.
+// A thread's elements stay in registers only if the loops over them are unrolled.
 #define HS_UNROLL_RUN HS_UNROLL
 #else
 #define HS_INLINE inline __attribute__((always_inline))
 #define HS_UNROLL _Pragma("GCC unroll 8")
 #define HS_ROLLED _Pragma("GCC unroll 1")
-#define HS_UNROLL_RUN HS_ROLLED
+#define HS_UNROLL_RUN _Pragma("GCC unroll 2")
 #endif
 
 namespace halfstep {

@@ -6,10 +6,6 @@
 
 namespace halfstep {
 
-// fp32 moments have nothing to decode or round, so they need no loops of their own.
-constexpr bool kAnyNarrow =
-    (kBytes<Moment0::Stored> | kBytes<Moment1::Stored> | kBytes<Moment2::Stored>) % 4 != 0;
-
 // Calls body(number, format) for each of the rule's moments.
 template <class Body>
 HS_INLINE void for_each_moment(Body&& body) {
@@ -33,6 +29,11 @@ struct Run {
 
   HS_INLINE void decode_moments(int i, Real* moments) const {
     for_each_moment([&](auto n, auto format) { moments[n] = format.decode(moment_at(n, i), scales[n]); });
+  }
+  HS_INLINE void encode_unscaled(int i, const Real* moments, Noise noise) const {
+    for_each_moment([&](auto n, auto format) {
+      if constexpr (!decltype(format)::kScaled) format.encode(moment_at(n, i), moments[n], noise);
+    });
   }
   HS_INLINE Real delta(const TensorStep& step, int i, Real weight, Real* moments) const {
     // Masks use infinite weights. Decaying a finite stand-in leaves them infinite instead of NaN.
@@ -70,28 +71,23 @@ HS_INLINE void restart_if_lost(Real* moments) {
   });
 }
 
-// Updates `Length` elements in place, and leaves the block's new scales in the run.
-// It takes several short loops, because a CPU can overlap the iterations of those but not of one long one.
+// Narrow moments take so much arithmetic that a CPU cannot overlap the iterations of one loop over all of it.
 template <int Length>
-HS_INLINE void update_run(Run& run, const TensorStep& step, float layer_factor, i64 first_element) {
+HS_INLINE void update_in_stages(Run& run, const TensorStep& step, float layer_factor, NoiseStream stream) {
   constexpr int kVectors = Length / kLanes;
   Real moments[kVectors][kMaxMoments], deltas[kVectors];
   Weight weights[kVectors];
   Noise noises[kVectors];
 
-  if constexpr (kAnyNarrow) {
-    HS_UNROLL_RUN
-    for (int i = 0; i < kVectors; ++i) run.decode_moments(i, moments[i]);
-  }
+  HS_UNROLL_RUN
+  for (int i = 0; i < kVectors; ++i) run.decode_moments(i, moments[i]);
 
   Peaks lane_peaks;
   HS_UNROLL_RUN
   for (int i = 0; i < kVectors; ++i) {
     weights[i] = run.weight(i);
-    if constexpr (!kAnyNarrow) run.decode_moments(i, moments[i]);
     deltas[i] = run.delta(step, i, weights[i].value, moments[i]);
     for_each_moment([&](auto n, auto format) {
-      if constexpr (!kAnyNarrow) format.encode(run.moment_at(n, i), moments[i][n], Noise{});
       if (format.kScaled && format.kSquared) moments[i][n] = sqrt(moments[i][n]);
     });
     lane_peaks.include(moments[i]);
@@ -117,16 +113,12 @@ HS_INLINE void update_run(Run& run, const TensorStep& step, float layer_factor, 
     }
   });
 
-  NoiseStream stream(step.prepared.noise_key, first_element);
   HS_UNROLL_RUN
   for (int i = 0; i < kVectors; ++i) {
     noises[i] = stream.next();
     const Real delta = kLayerwise ? deltas[i] * layer_factor : deltas[i];
     weights[i].add(delta, run.at<kWeight>(i), run.at<kExtra>(i), noises[i].for_values());
-    for_each_moment([&](auto n, auto format) {
-      if constexpr (kAnyNarrow && !decltype(format)::kScaled)
-        format.encode(run.moment_at(n, i), moments[i][n], noises[i]);
-    });
+    run.encode_unscaled(i, moments[i], noises[i]);
   }
 
   HS_UNROLL_RUN
@@ -135,6 +127,26 @@ HS_INLINE void update_run(Run& run, const TensorStep& step, float layer_factor, 
       if constexpr (decltype(format)::kScaled)
         format.encode(run.moment_at(n, i), moments[i][n], inverses[n], noises[i]);
     });
+  }
+}
+
+// Updates `Length` elements in place, and leaves the block's new scales in the run.
+template <int Length>
+HS_INLINE void update_run(Run& run, const TensorStep& step, float layer_factor, i64 first_element) {
+  NoiseStream stream(step.prepared.noise_key, first_element);
+  if constexpr ((kBytes<Moment0::Stored> | kBytes<Moment1::Stored> | kBytes<Moment2::Stored>) % 4 != 0) {
+    return update_in_stages<Length>(run, step, layer_factor, stream);
+  }
+  HS_UNROLL_RUN
+  for (int i = 0; i < Length / kLanes; ++i) {
+    const Noise noise = stream.next();
+    const Weight weight = run.weight(i);
+    Real moments[kMaxMoments];
+    run.decode_moments(i, moments);
+    const Real delta = run.delta(step, i, weight.value, moments);
+    weight.add(kLayerwise ? delta * layer_factor : delta, run.at<kWeight>(i), run.at<kExtra>(i),
+               noise.for_values());
+    run.encode_unscaled(i, moments, noise);
   }
 }
 

@@ -71,5 +71,5 @@ def refuse_released(tensors: Iterable[Tensor]) -> None:
         raise RuntimeError("A tensor's storage has been released.")
 
 
-def addresses_of(tensors: Sequence[Tensor]) -> list[int]:
+def addresses_of(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))

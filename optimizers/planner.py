@@ -17,7 +17,7 @@ from halfstep.ops.measure import verdict_without_gradients
 from halfstep.ops.plan import StepPlan
 from halfstep.ops.rule import Hyper
 from halfstep.ops.runtimes.base import Runtime
-from halfstep.ops.sharding import first_element, is_placed_like, local_part, local_parts, placed_like
+from halfstep.ops.sharding import first_element, is_sharded, local_part, placed_like
 from halfstep.ops.target import Target, Variant
 from halfstep.ops.verdict import StepResult
 from halfstep.optimizers.formats import Recipe
@@ -65,6 +65,7 @@ class Planner:
         self._owners: list[State] = []
         self._keys: list[str] = []
         self._addressed: list[bool] = []
+        self._sharded = False
 
     def step(
         self,
@@ -81,9 +82,11 @@ class Planner:
             device = params[0].device if params else torch.device("cpu")
             measured = scale is not None or max_norm
             return verdict_without_gradients(device, scale) if measured else StepResult.unmeasured(device)
+        local_grads = grads
         if set(map(type, grads.values())) != {Tensor}:
-            grads = {i: g if is_placed_like(g, params[i]) else placed_like(g, params[i]) for i, g in grads.items()}
-        parts = local_parts(list(grads.values()))
+            grads = {index: placed_like(grad, params[index]) for index, grad in grads.items()}
+            local_grads = {index: local_part(grad) for index, grad in grads.items()}
+        parts = list(local_grads.values())
         settings = [(len(group["params"]), group["backend"], group["seed"]) for group in groups]
         outline = [list(map(id, params)), list(grads), recipes, settings]
 
@@ -94,7 +97,7 @@ class Planner:
             tensors = self._watched()
             self._fingerprint, self._addressed = Fingerprint(tensors + parts), list(map(is_addressable, tensors))
             self._plan, self._outline, self._known_places = plan, outline, self._places(states, tensors)
-        result = self._plan.run(dict(zip(grads, parts, strict=True)), hypers, scale, max_norm)
+        result = self._plan.run(local_grads, hypers, scale, max_norm)
         torch.autograd.graph.increment_version(self._params)
         return result
 
@@ -104,10 +107,11 @@ class Planner:
         return not self._fingerprint.matches(tensors + grads) or self._places(states, tensors) != self._known_places
 
     def _watched(self) -> list[Any]:
-        return local_parts([*self._params, *map(dict.get, self._owners, self._keys)])  # type: ignore[list-item]
+        tensors = [*self._params, *map(dict.get, self._owners, self._keys)]
+        return list(map(local_part, tensors)) if self._sharded else tensors
 
     def _places(self, states: dict[Tensor, State], tensors: list[Tensor]) -> list[list[int]]:
-        addresses = addresses_of(list(itertools.compress(tensors, self._addressed)))
+        addresses = addresses_of(itertools.compress(tensors, self._addressed))
         return [addresses, list(map(id, map(states.get, self._params)))]
 
     def _build(
@@ -134,6 +138,7 @@ class Planner:
 
         # The targets also keep the state's dicts alive, so that no new dict can take the id of an old one.
         self._targets, self._params = targets, [target.param for target in targets]
+        self._sharded = any(map(is_sharded, self._params))
         entries = [(t.state, key) for t in targets for key in ("step", *t.variant.storage.tensors(()))]
         self._owners, self._keys = [owner for owner, _ in entries], [key for _, key in entries]
         return StepPlan(targets, runtimes, grads, len(members))

@@ -22,23 +22,6 @@ struct Job {
   }                                                                                                   \
   __attribute__((flatten)) static void name##_item(const Args& args, i64 item)
 
-// The hardware prefetcher stops at every page, and keeps too few lines in flight for one core.
-#ifndef HS_AHEAD
-#define HS_AHEAD 1024
-#endif
-#ifndef HS_HINT
-#define HS_HINT 3
-#endif
-template <class T>
-HS_INLINE void prefetch_ahead(const T* block) {
-  HS_UNROLL
-  for (int line = 0; line < kBlockSize * kBytes<T>; line += 64) {
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<u64>(block) + HS_AHEAD * kBytes<T> + line), 0,
-        HS_HINT);
-  }
-}
-
 // Short and strided blocks go through a contiguous, zero-padded copy.
 template <class T>
 __attribute__((noinline)) void gather(T* block, const char* data, const i64* layout, i64 first, int count) {
@@ -54,15 +37,14 @@ __attribute__((noinline)) void scatter(const T* block, char* data, const i64* la
 }
 
 // The block where it lies, if it is whole and contiguous, or else its copy in `spare`.
+// There is no software prefetch: on AMD Zen 3 it made a step up to 13% slower.
 template <class T>
 HS_INLINE T* open_block(T* spare, char* data, const i64* layout, i64 first, int count) {
   if (__builtin_expect(layout || count < kBlockSize, 0)) {
     gather(spare, data, layout, first, count);
     return spare;
   }
-  T* block = reinterpret_cast<T*>(data) + first;
-  prefetch_ahead(block);
-  return block;
+  return reinterpret_cast<T*>(data) + first;
 }
 
 HS_INLINE double sum_chunks(const double* partials, const Span& span, int width, int column) {

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from marks import EMULATED, ON_GPU, needs_gpu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import halfstep
+from marks import EMULATED, ON_GPU, needs_gpu
 from reference import Reference, assert_matches, noise, snapshot, take_steps
 
 
