@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import statistics
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from timing import interleaved, median_ratio
@@ -24,8 +26,9 @@ import time, torch, halfstep
 params = [torch.zeros(shape, dtype=torch.bfloat16) for shape in ((768, 768), (768,))]
 for param in params:
     param.grad = torch.ones_like(param)
+optimizer = halfstep.AdamW(params, backend="fused", **{INT8})
 start = time.perf_counter()
-halfstep.AdamW(params, backend="fused", **{INT8}).step()
+optimizer.step()
 print(time.perf_counter() - start)
 """
 
@@ -43,16 +46,16 @@ def resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def peak_memory() -> None:
-    for cls, options in (halfstep.AdamW, INT8), (halfstep.AdamW, {"moments": "fp16"}), (halfstep.LAMB, {}):
-        optimizer = cls(parameters(gpt2_shapes(), torch.bfloat16, CPU), backend="fused", **options)
-        backend = optimizer.backend  # loads the kernels
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = resident("VmRSS")
-        for _ in range(3):
-            optimizer.step()
-        state, peak = state_bytes(optimizer), resident("VmHWM") - before
-        print(f"{cls.__name__} {options} on {backend}: {state / 2**20:.0f} MiB of state, peak {peak / state - 1:+.2%}")
+def peak_memory(cls: type[halfstep.FusedOptimizer], options: dict[str, Any]) -> None:
+    optimizer = cls(parameters(gpt2_shapes(), torch.bfloat16, CPU), backend="fused", **options)
+    backend = optimizer.backend  # loads the kernels
+    ctypes.CDLL(None).malloc_trim(0)  # or the state would reuse freed memory that is still resident
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = resident("VmRSS")
+    for _ in range(3):
+        optimizer.step()
+    state, peak = state_bytes(optimizer), resident("VmHWM") - before
+    print(f"{cls.__name__} {options} on {backend}: {state / 2**20:.0f} MiB of state, peak {peak / state - 1:+.2%}")
 
 
 def growth() -> None:
@@ -73,5 +76,7 @@ def growth() -> None:
 
 if __name__ == "__main__":
     start_up()
-    peak_memory()
+    peak_memory(halfstep.AdamW, INT8)
+    peak_memory(halfstep.AdamW, {"moments": "fp16"})
+    peak_memory(halfstep.LAMB, {})
     growth()

@@ -69,7 +69,7 @@ class RecordingDriver:
         }
 
         def call(*arguments):
-            with pytest.raises(RuntimeError, match="(?i)cuda|not found"):
+            with pytest.raises(RuntimeError, match=r"(?i)cuda|not found"):
                 getattr(real_driver, name)(*arguments)
             if name == "cuLaunchKernel":
                 self.parameters = ctypes.string_at(ctypes.c_void_p.from_address(arguments[9]).value, 80)
