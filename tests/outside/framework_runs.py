@@ -55,10 +55,10 @@ def linear_decay(optimizer):
     return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / STEPS)
 
 
-def reference(schedule=linear_decay, clip=CLIP, **options):
+def reference(schedule=linear_decay, clip=CLIP, lr=LR, **options):
     """The model after torch's own AdamW in float64."""
     model = Regression().double()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, **options)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr, **options)
     scheduler = schedule(optimizer)
     for batch in loader():
         optimizer.zero_grad()

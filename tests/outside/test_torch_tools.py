@@ -58,7 +58,9 @@ def test_a_schedule_is_followed_across_a_checkpoint(schedule, tensor_lr, backend
         part.load_state_dict(saved)
     train(*resumed, batches[4:])
     runs.assert_same_run(*parts[:2], *resumed[:2])
-    runs.assert_follows(parts[0].cpu(), runs.reference(SCHEDULES[schedule]))
+    # In torch 2.9, SequentialLR gives a tensor lr other values than a float, whatever the optimizer.
+    lr = torch.tensor(runs.LR) if tensor_lr else runs.LR
+    runs.assert_follows(parts[0].cpu(), runs.reference(SCHEDULES[schedule], lr=lr))
 
 
 def test_a_plateau_lowers_the_rate():

@@ -42,12 +42,14 @@ def test_underflow_is_measured_at_the_logging_interval_and_scaling_cures_it(trai
 
 
 def test_a_scale_far_too_high_skips_recovers_and_converges(train):
-    run = train(*LONGER, *JUKEBOX, "scaler.init_scale=1e12")
+    # Skipped steps use up batches, so the runs see different text. Large batches keep that from deciding.
+    settings = (*LONGER, "dataset.batch_size=64", "dataset.max_valid_samples=256")
+    run = train(*settings, *JUKEBOX, "scaler.init_scale=1e12")
     skipped = run.summary["skipped"]
     assert skipped > 10 and sum(run.column("skipped")) == skipped and "skipped" in run.out
     assert run.rows[0]["grad_norm"] is None and run.rows[0]["loss_scale"] == pytest.approx(1e12)
     assert run.rows[-1]["loss_scale"] < 1e7
-    assert run.summary["valid_loss"] == pytest.approx(train(*LONGER).summary["valid_loss"], rel=0.02)
+    assert run.summary["valid_loss"] == pytest.approx(train(*settings).summary["valid_loss"], rel=0.02)
 
 
 @pytest.mark.integration
