@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from halfstep.comm.wire import gradient_dtype
 from halfstep.ops.copy import TensorCopier
+from halfstep.optimizers.parameters import gradient_dtype
 
 _ALIGNMENT = 8  # elements, so that every slot starts on a 16-byte boundary
 

@@ -4,20 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from halfstep.optimizers.options import FLOAT_NAMES
 from halfstep.registry import ConfigError, describe_unknown
 
-_WIRE_DTYPES = {
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "float32": torch.float32,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-}
-
-
-def gradient_dtype(param: torch.Tensor) -> torch.dtype:
-    return getattr(param, "grad_dtype", None) or param.dtype
+_WIRE_DTYPES = {**FLOAT_NAMES, **{str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_NAMES.values()}}
 
 
 def wire_dtype(dtype: torch.dtype | str) -> torch.dtype:

@@ -20,7 +20,7 @@ from halfstep.ops.verdict import StepResult
 from halfstep.optimizers import callers, saved_state
 from halfstep.optimizers.formats import Recipe, check_weights_option
 from halfstep.optimizers.options import CHOICES, Group, clip_norm_of, hyper_of, parse_group, parse_option
-from halfstep.optimizers.parameters import check_parameters, parameters_of
+from halfstep.optimizers.parameters import check_parameters, gradient_dtype, parameters_of
 from halfstep.optimizers.planner import Planner, choose_runtime, settle_state
 from halfstep.optimizers.state import State, read_moment, write_moment
 from halfstep.registry import ConfigError, UnknownOptionError, describe_unknown
@@ -127,7 +127,7 @@ class FusedOptimizer(Optimizer):
         """ "cpu", "cuda" or "portable", or several joined by "+". Asking compiles the kernels."""
         names = set()
         for _, param, group, recipe in self._trained():
-            variant = Variant(recipe.rule, recipe.storage_for(param), getattr(param, "grad_dtype", None) or param.dtype)
+            variant = Variant(recipe.rule, recipe.storage_for(param), gradient_dtype(param))
             runtime = choose_runtime(group, variant, hyper_of(group, recipe.rule), param)
             names.add("portable" if runtime is None else runtime.name)
         return "+".join(sorted(names))
@@ -248,8 +248,7 @@ class FusedOptimizer(Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """Asks GradScaler to leave unscaling to us. Frameworks lose features to this, so only where it is needed."""
-        return bool(self.max_grad_norm) or any(p.dtype == torch.float16 for p in parameters_of(self.param_groups))
+        return callers.must_unscale(self.param_groups, self.max_grad_norm)
 
     def _recipe(self, group: Group) -> Recipe:
         rule = self.rule(group)

@@ -18,6 +18,14 @@ from halfstep.ops.sharding import local_part
 from halfstep.registry import ConfigError
 
 
+def must_unscale(groups: Sequence[dict[str, Any]], max_grad_norm: float | None) -> bool:
+    """Whether to ask GradScaler to leave unscaling to the step, because its own would fail or be a second pass.
+
+    Frameworks lose features to that request, so it is made only then.
+    """
+    return bool(max_grad_norm) or any(param.dtype == torch.float16 for group in groups for param in group["params"])
+
+
 def combined_scale(optimizer: Optimizer, scale: float | Tensor | None) -> float | Tensor | None:
     """The `scale` of a step, times GradScaler's if it is the caller. NaN stands for an overflow that it has found."""
     if isinstance(scale, Tensor):

@@ -26,6 +26,10 @@ def parameters_of(groups: Sequence[Group]) -> list[Tensor]:
     return list(itertools.chain.from_iterable(group["params"] for group in groups))
 
 
+def gradient_dtype(param: Tensor) -> torch.dtype:
+    return getattr(param, "grad_dtype", None) or param.dtype
+
+
 def check_parameters(groups: Sequence[Group], params: Mapping[int, Tensor]) -> None:
     seen: set[int] = set()
     for index, param in params.items():

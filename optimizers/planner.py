@@ -60,7 +60,6 @@ class Planner:
         self._outline: list[Any] = []
         self._fingerprint = Fingerprint([])
         self._known_places: list[list[int]] = []
-        self._targets: list[Target] = []
         self._params: list[Tensor] = []
         self._owners: list[State] = []
         self._keys: list[str] = []
@@ -136,9 +135,9 @@ class Planner:
             seed = (group["seed"] * _SEED_SPACING + index) % 2**32
             targets.append(Target(index, number, param, state, variant, seed, first_element(param)))
 
-        # The targets also keep the state's dicts alive, so that no new dict can take the id of an old one.
-        self._targets, self._params = targets, [target.param for target in targets]
+        self._params = [target.param for target in targets]
         self._sharded = any(map(is_sharded, self._params))
         entries = [(t.state, key) for t in targets for key in ("step", *t.variant.storage.tensors(()))]
+        # Holding the state's dicts also means that no new dict can take the id of an old one.
         self._owners, self._keys = [owner for owner, _ in entries], [key for _, key in entries]
         return StepPlan(targets, runtimes, grads, len(members))

@@ -15,7 +15,7 @@ from halfstep.ops.copy import TensorCopier
 from halfstep.ops.measure import GradientMeter
 from halfstep.ops.sharding import local_part, placed_like
 from halfstep.ops.verdict import StepResult
-from halfstep.optimizers.callers import combined_scale, inside_zero, refuse_flat_shards
+from halfstep.optimizers.callers import combined_scale, inside_zero, must_unscale, refuse_flat_shards
 from halfstep.optimizers.footprint import state_bytes
 from halfstep.optimizers.naming import describe_parameter
 from halfstep.optimizers.options import Group, parse_option
@@ -193,8 +193,7 @@ class MasterWeights(Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """Asks torch's GradScaler to leave unscaling to us, where its own would fail or be a second pass."""
-        return bool(self.max_grad_norm) or any(p.dtype == torch.float16 for p in parameters_of(self.param_groups))
+        return must_unscale(self.param_groups, self.max_grad_norm)
 
     @property
     def _device(self) -> torch.device:

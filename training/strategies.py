@@ -14,11 +14,10 @@ from torch.optim import Optimizer
 from halfstep.comm.bmuf import BMUF
 from halfstep.comm.ddp import register_16bit_hook
 from halfstep.comm.reducer import GradReducer
+from halfstep.optimizers.options import FLOAT_NAMES
 from halfstep.registry import Config, ConfigError, Registry, describe_unknown
 from halfstep.training import ranks
 from halfstep.training.config import require_at_least
-
-_WIRE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass
@@ -26,11 +25,11 @@ class WireConfig(Config):
     dtype: str | None = None  # null sends gradients as they are
 
     def __post_init__(self) -> None:
-        if self.dtype is not None and self.dtype not in _WIRE_DTYPES:
-            raise ConfigError(describe_unknown("comm.dtype", self.dtype, ["null", *_WIRE_DTYPES]))
+        if self.dtype is not None and self.dtype not in FLOAT_NAMES:
+            raise ConfigError(describe_unknown("comm.dtype", self.dtype, ["null", *FLOAT_NAMES]))
 
     def keywords(self) -> dict[str, Any]:
-        return {**super().keywords(), "dtype": _WIRE_DTYPES.get(self.dtype or "")}
+        return {**super().keywords(), "dtype": FLOAT_NAMES.get(self.dtype or "")}
 
 
 @dataclass
