@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 from timing import Step
 
-from halfstep.ops import backends, memory
+from halfstep.ops import backends
 from halfstep.ops.runtimes import cpu
 from halfstep.ops.runtimes.compiler import build_library
 from halfstep.ops.runtimes.sources import source_files
+from halfstep.ops.tensors import memory
 
 _CHUNK, _CHUNKS = 1 << 16, 1024
 

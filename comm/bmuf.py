@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep.comm.flat import flat_collective, plan_buckets
-from halfstep.ops.sharding import is_sharded
-from halfstep.optimizers.parameters import parameters_of
-from halfstep.registry import ConfigError
-from halfstep.scalers.any_optimizer import average_moments, reset_moments
+from halfstep.errors import ConfigError
+from halfstep.ops.tensors.sharding import is_sharded
+from halfstep.optimizers.common.any_optimizer import average_moments, reset_moments
+from halfstep.optimizers.common.parameters import parameters_of
 
 STATE_VERSION = 1
 _TENSOR_KEYS = ("global_weights", "smoothed_updates")

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halfstep.errors import ConfigError
 from halfstep.ops.copy import TensorCopier
-from halfstep.ops.sharding import is_sharded
-from halfstep.registry import ConfigError
+from halfstep.ops.tensors.sharding import is_sharded
 
 
 @torch.no_grad()

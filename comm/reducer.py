@@ -13,9 +13,9 @@ from torch import Tensor
 from halfstep.comm.bucket import Bucket
 from halfstep.comm.flat import plan_buckets
 from halfstep.comm.wire import wire_dtype
-from halfstep.ops.sharding import is_sharded
-from halfstep.optimizers.parameters import gradient_dtype
-from halfstep.registry import ConfigError
+from halfstep.errors import ConfigError
+from halfstep.ops.tensors.sharding import is_sharded
+from halfstep.optimizers.common.parameters import gradient_dtype
 
 
 class GradReducer:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from halfstep.optimizers.options import FLOAT_NAMES
-from halfstep.registry import ConfigError, describe_unknown
+from halfstep.errors import ConfigError, describe_unknown
+from halfstep.optimizers.common.options import FLOAT_NAMES
 
 _WIRE_DTYPES = {**FLOAT_NAMES, **{str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_NAMES.values()}}
 

@@ -8,16 +8,17 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from halfstep.ops import abi, guard
+from halfstep.errors import ConfigError, describe_unknown
 from halfstep.ops.errors import KernelError, warn_once
-from halfstep.ops.layout import is_addressable
+from halfstep.ops.kernels import abi
+from halfstep.ops.kernels import self_check as guard
 from halfstep.ops.rule import Hyper
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.runtimes.cpu import CpuRuntime, chosen_path
 from halfstep.ops.runtimes.cuda import CudaRuntime
 from halfstep.ops.runtimes.driver import Driver
-from halfstep.ops.target import Variant
-from halfstep.registry import ConfigError, describe_unknown
+from halfstep.ops.step.target import Variant
+from halfstep.ops.tensors.layout import is_addressable
 
 BACKENDS = ("auto", "fused", "portable")
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from halfstep.ops import backends
-from halfstep.ops.fingerprint import Fingerprint
-from halfstep.ops.layout import overlaps_itself
-from halfstep.ops.lists import TensorList
+from halfstep.ops.kernels.lists import TensorList
 from halfstep.ops.portable.lists import copy_scaled
 from halfstep.ops.runtimes.base import Runtime
+from halfstep.ops.tensors.fingerprint import Fingerprint
+from halfstep.ops.tensors.layout import overlaps_itself
 
 
 class TensorCopier:

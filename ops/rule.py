@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from halfstep.ops.abi import MAX_MOMENTS
-from halfstep.registry import ConfigError
+from halfstep.errors import ConfigError
+from halfstep.ops.kernels.abi import MAX_MOMENTS
 
 # One group's hyperparameters as attributes. `lr` may be a tensor; the others are floats.
 Hyper = SimpleNamespace

@@ -4,7 +4,6 @@ from halfstep.optimizers.adamw import AdamW
 from halfstep.optimizers.anyprecision import AnyPrecisionAdamW
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.fairseq_adam import FairseqAdam
-from halfstep.optimizers.footprint import state_bytes
 from halfstep.optimizers.jukebox_adam import JukeboxAdam
 from halfstep.optimizers.lamb import LAMB
 from halfstep.optimizers.registration import (
@@ -14,6 +13,7 @@ from halfstep.optimizers.registration import (
     build_optimizer,
     register_optimizer,
 )
+from halfstep.optimizers.state.footprint import state_bytes
 
 __all__ = [
     "LAMB",

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
+from halfstep.errors import ConfigError
 from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Hyper, Rule, bias_correction
-from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.options import Group, parse_flag
+from halfstep.optimizers.common import adam_family as adam
+from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
-from halfstep.registry import ConfigError
 
 
 @dataclass

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.rule import Rule
-from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.adamw import adamw_rule
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.formats import Recipe
-from halfstep.optimizers.options import CHOICES, Group, parse_flag, parse_float_name
+from halfstep.optimizers.common import adam_family as adam
+from halfstep.optimizers.common.options import CHOICES, Group, parse_flag, parse_float_name
 from halfstep.optimizers.registration import register_optimizer
+from halfstep.optimizers.state.recipe import Recipe
 
 _DTYPE_OPTIONS = ("momentum_dtype", "variance_dtype", "compensation_buffer_dtype")
 

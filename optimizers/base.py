@@ -12,18 +12,19 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halfstep.errors import ConfigError, UnknownOptionError, describe_unknown
 from halfstep.ops.formats.storage import Storage
 from halfstep.ops.rule import Rule
-from halfstep.ops.sharding import as_part_of, check_replicas, local_part, placed_like
-from halfstep.ops.target import Variant
-from halfstep.ops.verdict import StepResult
-from halfstep.optimizers import callers, saved_state
-from halfstep.optimizers.formats import Recipe, check_weights_option
-from halfstep.optimizers.options import CHOICES, Group, clip_norm_of, hyper_of, parse_group, parse_option
-from halfstep.optimizers.parameters import check_parameters, gradient_dtype, parameters_of
+from halfstep.ops.step.result import StepResult
+from halfstep.ops.step.target import Variant
+from halfstep.ops.tensors.sharding import as_part_of, check_replicas, local_part, placed_like
+from halfstep.optimizers.common import callers
+from halfstep.optimizers.common.options import CHOICES, Group, clip_norm_of, hyper_of, parse_group, parse_option
+from halfstep.optimizers.common.parameters import check_parameters, gradient_dtype, parameters_of
 from halfstep.optimizers.planner import Planner, choose_runtime, settle_state
-from halfstep.optimizers.state import State, read_moment, write_moment
-from halfstep.registry import ConfigError, UnknownOptionError, describe_unknown
+from halfstep.optimizers.state import saved as saved_state
+from halfstep.optimizers.state.convert import State, read_moment, write_moment
+from halfstep.optimizers.state.recipe import Recipe, check_weights_option
 
 _OPTIONS = {
     "moments": "fp32",

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from halfstep.ops import rule as rules
 from halfstep.ops.rule import Hyper, Rule
-from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.options import Group, parse_flag
+from halfstep.optimizers.common import adam_family as adam
+from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
 
 _FLAGS = ("bias_correction", "adam_w_mode", "grad_averaging", "use_nvlamb")

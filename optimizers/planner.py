@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 
 from halfstep.ops import backends
-from halfstep.ops.fingerprint import Fingerprint
-from halfstep.ops.layout import addresses_of, is_addressable
-from halfstep.ops.measure import verdict_without_gradients
-from halfstep.ops.plan import StepPlan
 from halfstep.ops.rule import Hyper
 from halfstep.ops.runtimes.base import Runtime
-from halfstep.ops.sharding import first_element, is_sharded, local_part, placed_like
-from halfstep.ops.target import Target, Variant
-from halfstep.ops.verdict import StepResult
-from halfstep.optimizers.formats import Recipe
-from halfstep.optimizers.naming import describe_parameter
-from halfstep.optimizers.options import Group
-from halfstep.optimizers.parameters import check_step, parameters_of
-from halfstep.optimizers.state import State, StateError, converted, fits, new_state
+from halfstep.ops.step.measure import verdict_without_gradients
+from halfstep.ops.step.plan import StepPlan
+from halfstep.ops.step.result import StepResult
+from halfstep.ops.step.target import Target, Variant
+from halfstep.ops.tensors.fingerprint import Fingerprint
+from halfstep.ops.tensors.layout import addresses_of, is_addressable
+from halfstep.ops.tensors.sharding import first_element, is_sharded, local_part, placed_like
+from halfstep.optimizers.common.naming import describe_parameter
+from halfstep.optimizers.common.options import Group
+from halfstep.optimizers.common.parameters import check_step, parameters_of
+from halfstep.optimizers.state.convert import State, StateError, converted, fits, new_state
+from halfstep.optimizers.state.recipe import Recipe
 
 _grad = attrgetter("grad")
 _SEED_SPACING = 0x632BE5AB  # so that nearby seeds give different tensors different noise

@@ -11,9 +11,10 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from torch.optim import Optimizer
 
+from halfstep.errors import ConfigError
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.options import parse_option
-from halfstep.registry import Config, ConfigError, Registry
+from halfstep.optimizers.common.options import parse_option
+from halfstep.registry import Config, Registry
 
 # A run sets these, so an optimizer's config need not have them.
 _RUN_SETTINGS = ("lr", "max_grad_norm", "seed")

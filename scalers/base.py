@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep.ops.sharding import local_part
-from halfstep.ops.verdict import StepResult
-from halfstep.registry import ConfigError
-from halfstep.scalers.any_optimizer import step_unless, takes_scale
+from halfstep.errors import ConfigError
+from halfstep.ops.step.result import StepResult
+from halfstep.ops.tensors.sharding import local_part
+from halfstep.optimizers.common.any_optimizer import step_unless, takes_scale
 from halfstep.scalers.gradients import InPlaceUnscaler, warn_of_underflow
 from halfstep.scalers.settings import checked_count, checked_scale
 from halfstep.scalers.watchdog import PATIENCE, Attempt, Watchdog

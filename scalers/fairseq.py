@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from halfstep.registry import ConfigError
+from halfstep.errors import ConfigError
 from halfstep.scalers.base import LossScaler, State
 from halfstep.scalers.registration import ScalerConfig, register_scaler
 from halfstep.scalers.settings import checked_count, checked_factor, checked_scale

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from halfstep.ops.copy import TensorCopier
 from halfstep.ops.errors import warn_once
-from halfstep.ops.measure import GradientMeter
-from halfstep.ops.sharding import local_part
-from halfstep.ops.verdict import StepResult
-from halfstep.optimizers.callers import refuse_flat_shards
-from halfstep.optimizers.parameters import parameters_of
+from halfstep.ops.step.measure import GradientMeter
+from halfstep.ops.step.result import StepResult
+from halfstep.ops.tensors.sharding import local_part
+from halfstep.optimizers.common.callers import refuse_flat_shards
+from halfstep.optimizers.common.parameters import parameters_of
 
 
 class InPlaceUnscaler:

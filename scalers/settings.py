@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from halfstep.registry import ConfigError
+from halfstep.errors import ConfigError
 
 _FP32 = torch.finfo(torch.float32)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep.optimizers.naming import describe_parameter
+from halfstep.optimizers.common.naming import describe_parameter
 
 PATIENCE = 50  # overflows in a row, at the lowest scale, before giving up
 _CUDA_POLL_INTERVAL = 4

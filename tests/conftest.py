@@ -11,9 +11,10 @@ from hypothesis import settings
 
 from emulator.driver import EmulatedDriver
 from emulator.guards import check_guards, guarded
-from halfstep.ops import backends, memory
+from halfstep.ops import backends
 from halfstep.ops.runtimes.cache import cache_folder
 from halfstep.ops.runtimes.cuda import CudaRuntime
+from halfstep.ops.tensors import memory
 from marks import EMULATED, ON_GPU
 
 os.environ.setdefault("HALFSTEP_CACHE", str(Path(cache_folder()) / "tests"))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from halfstep.registry import ConfigError
+from halfstep.errors import ConfigError
 from halfstep.training import ranks
 from halfstep.training.batches import Batches
 from halfstep.training.config import RunConfig

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from halfstep.registry import ConfigError
+from halfstep.errors import ConfigError
 from halfstep.training.config import DatasetConfig
 from halfstep.training.tasks import Samples, Task
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from halfstep.registry import ConfigError
+from halfstep.errors import ConfigError
 from halfstep.training.config import require_at_least
 from halfstep.training.tasks import Samples, Task, TaskConfig, register_task
 from halfstep.training.text import python_reference, read_text

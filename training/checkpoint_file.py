@@ -13,7 +13,7 @@ from typing import IO, Any
 import filelock
 import torch
 
-from halfstep.registry import ConfigError
+from halfstep.errors import ConfigError
 
 FORMAT_VERSION = 1
 LAST_CHECKPOINT = "checkpoint_last.pt"

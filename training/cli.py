@@ -18,8 +18,8 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
+from halfstep.errors import ConfigError, describe_unknown
 from halfstep.plugins import list_user_modules, load_plugins
-from halfstep.registry import ConfigError, describe_unknown
 from halfstep.training import ranks
 from halfstep.training.config import describe_omegaconf_error
 from halfstep.training.devices import start_xla

@@ -10,7 +10,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from halfstep.registry import ConfigError, describe_unknown
+from halfstep.errors import ConfigError, describe_unknown
 
 
 def require_at_least(minimum: float, group: str, **values: float | None) -> None:

@@ -7,7 +7,7 @@ import os
 import numpy as np
 import torch
 
-from halfstep.registry import ConfigError
+from halfstep.errors import ConfigError
 from halfstep.training.config import CommonConfig
 
 

@@ -17,9 +17,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 import halfstep.conf  # noqa: F401  (a launcher's worker needs the built-in task too)
+from halfstep.errors import ConfigError
 from halfstep.ops.errors import KernelError
 from halfstep.plugins import load_plugins
-from halfstep.registry import ConfigError
 from halfstep.training import ranks
 from halfstep.training.assembly import Run, assemble, describe
 from halfstep.training.checkpoint_file import LAST_CHECKPOINT, claim_directory

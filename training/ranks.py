@@ -10,8 +10,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from halfstep.errors import ConfigError
 from halfstep.ops.errors import KernelError
-from halfstep.registry import ConfigError
 
 T = TypeVar("T")
 

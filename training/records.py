@@ -14,7 +14,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from halfstep.registry import ConfigError
+from halfstep.errors import ConfigError
 from halfstep.training import ranks
 from halfstep.training.checkpoint_file import write_atomically
 from halfstep.training.config import CommonConfig

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from halfstep.ops.sharding import is_sharded, placed_like
-from halfstep.registry import ConfigError
+from halfstep.errors import ConfigError
+from halfstep.ops.tensors.sharding import is_sharded, placed_like
 from halfstep.training import ranks
 from halfstep.training.checkpoint_file import LAST_CHECKPOINT, read_checkpoint, write_checkpoint
 from halfstep.training.config import RunConfig

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from halfstep.comm.bmuf import BMUF
 from halfstep.comm.ddp import register_16bit_hook
 from halfstep.comm.reducer import GradReducer
-from halfstep.optimizers.options import FLOAT_NAMES
-from halfstep.registry import Config, ConfigError, Registry, describe_unknown
+from halfstep.errors import ConfigError, describe_unknown
+from halfstep.optimizers.common.options import FLOAT_NAMES
+from halfstep.registry import Config, Registry
 from halfstep.training import ranks
 from halfstep.training.config import require_at_least
 

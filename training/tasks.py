@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch.utils.data import default_collate
 
-from halfstep.registry import ClassT, Config, ConfigError, Registry
+from halfstep.errors import ConfigError
+from halfstep.registry import ClassT, Config, Registry
 
 
 class Samples(Protocol):

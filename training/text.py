@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from halfstep.registry import ConfigError
+from halfstep.errors import ConfigError
 
 _CHUNK_CHARACTERS = 1 << 20
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep.ops.sharding import local_part
+from halfstep.errors import ConfigError
+from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, build_optimizer, state_bytes
-from halfstep.registry import ConfigError
 from halfstep.scalers import MasterWeights, build_scaler
 from halfstep.training.config import RunConfig
 

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from halfstep.ops.abi import BLOCK_SIZE
 from halfstep.ops.formats.rounding import CPP_FLOATS, cpp_bool, narrow, uniform, widen
+from halfstep.ops.kernels.abi import BLOCK_SIZE
 
 # Smaller blocks are scaled as if they were this large, so that the scale's inverse stays finite.
 _SMALLEST_PEAK = 2.0**-100

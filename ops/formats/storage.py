@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from halfstep.ops.abi import BLOCK_SIZE
 from halfstep.ops.formats.moments import MomentFormat, blocks_in
 from halfstep.ops.formats.weights import WeightFormat
-from halfstep.ops.layout import rows_of
+from halfstep.ops.kernels.abi import BLOCK_SIZE
+from halfstep.ops.tensors.layout import rows_of
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.portable.pieces import pieces_of
-from halfstep.ops.verdict import scalar_dtype
+from halfstep.ops.step.result import scalar_dtype
 
 
 def square_sum(tensor: Tensor) -> Tensor:

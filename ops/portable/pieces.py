@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from halfstep.ops.abi import BLOCK_SIZE
 from halfstep.ops.formats.moments import blocks_in
+from halfstep.ops.kernels.abi import BLOCK_SIZE
 
 # A CPU's temporaries should stay in its cache; a GPU wants few launches; XLA fuses whole tensors by itself.
 _PIECE_SIZES = {"cpu": 1 << 16, "xla": 1 << 62}

@@ -11,8 +11,8 @@ from torch import Tensor
 from halfstep.ops.formats.noise import Noise, noise_key
 from halfstep.ops.portable.pieces import Piece, pieces_of
 from halfstep.ops.rule import Hyper
-from halfstep.ops.target import Target
-from halfstep.ops.verdict import StepResult, scalar_dtype, scalar_on
+from halfstep.ops.step.result import StepResult, scalar_dtype, scalar_on
+from halfstep.ops.step.target import Target
 
 
 class PortableUpdate:

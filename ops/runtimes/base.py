@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.ops import memory
 from halfstep.ops.runtimes.sources import Program
+from halfstep.ops.tensors import memory
 
 
 class Runtime(ABC):

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
+from halfstep.errors import ConfigError, describe_unknown
 from halfstep.ops.errors import KernelError
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.runtimes.compiler import build_library
 from halfstep.ops.runtimes.sources import Program
-from halfstep.registry import ConfigError, describe_unknown
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 # From the widest to the narrowest. A processor that runs one runs all that follow.

@@ -6,9 +6,9 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
-from halfstep.ops.abi import MAX_MOMENTS
 from halfstep.ops.formats.rounding import CPP_FLOATS, cpp_bool
-from halfstep.ops.target import Variant
+from halfstep.ops.kernels.abi import MAX_MOMENTS
+from halfstep.ops.step.target import Variant
 
 CSRC = Path(__file__).parents[2] / "csrc"
 CONFIG_HEADER = "kernel_config.h"

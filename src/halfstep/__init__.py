@@ -1,9 +1,11 @@
 """Fused optimizers, loss scalers and gradient reduction for 16-bit training in PyTorch."""
 
+from halfstep import moved  # noqa: F401  (importing installs the hook)
 from halfstep.comm.bmuf import BMUF
 from halfstep.comm.ddp import register_16bit_hook
 from halfstep.comm.flat import flat_collective, flatten, scale_tensors, unflatten
 from halfstep.comm.reducer import GradReducer
+from halfstep.errors import ConfigError
 from halfstep.ops.errors import KernelError
 from halfstep.ops.rule import Moment, Rule
 from halfstep.optimizers import (
@@ -18,9 +20,8 @@ from halfstep.optimizers import (
     build_optimizer,
     register_optimizer,
 )
-from halfstep.optimizers.contract import check_optimizer
+from halfstep.optimizers.common.contract import check_optimizer
 from halfstep.plugins import load_plugins
-from halfstep.registry import ConfigError
 from halfstep.scalers import LossScaler, MasterWeights, ScalerConfig, build_scaler, register_scaler
 from halfstep.training.tasks import Task, TaskConfig, register_task
 from halfstep.training.text import read_text

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from halfstep.registry import ConfigError
+from halfstep.errors import ConfigError
 
 
 def load_plugins(user_dir: str | os.PathLike[str] | None = None) -> None:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -12,21 +11,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-
-class ConfigError(ValueError):
-    """A setting that cannot work. The message names the cause and the choices."""
-
-
-class UnknownOptionError(ConfigError, TypeError):
-    """A misspelt option. Also a TypeError, which is what Python raises for an unknown keyword."""
-
-
-def describe_unknown(kind: str, name: object, choices: Iterable[str]) -> str:
-    """The message for a name that is not one of `choices`."""
-    choices = sorted(choices)
-    close = difflib.get_close_matches(str(name), choices, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
-    return f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices) or '(none)'}."
+from halfstep.errors import ConfigError, UnknownOptionError, describe_unknown
 
 
 @dataclass

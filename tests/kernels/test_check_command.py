@@ -1,6 +1,6 @@
 """halfstep-check on this machine."""
 
-from halfstep.optimizers import check
+from halfstep import check
 
 
 def test_it_reports_each_backend(capsys):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import halfstep
+from halfstep.check import sample_programs
 from halfstep.ops import backends
 from halfstep.ops.runtimes import cpu
-from halfstep.optimizers.check import sample_programs
 from reference import noise, snapshot, take_steps
 
 

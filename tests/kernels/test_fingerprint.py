@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from halfstep.ops import fingerprint
+from halfstep.ops.tensors import fingerprint
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import halfstep
-from halfstep.ops import abi
+from halfstep import check
+from halfstep.ops.kernels import abi
 from halfstep.ops.runtimes import nvrtc
 from halfstep.ops.runtimes.driver import Driver
 from halfstep.ops.runtimes.inspection import inspect_program
-from halfstep.optimizers import check
 
 real_driver = pytest.importorskip("cuda.bindings.driver", reason="needs the cuda12 or cuda13 extra")
 

@@ -1,0 +1,1 @@
+"""What the kernels are given: their structs and tables, the launches, and the self-check."""

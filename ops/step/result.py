@@ -1,0 +1,52 @@
+"""What measuring the gradients decides about a step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from halfstep.ops.tensors.sharding import whole
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """0-d tensors on the gradients' device. Each step makes new ones, so they are safe to keep."""
+
+    grad_norm: Tensor | None  # after unscaling and before clipping; None if the step neither scaled nor clipped
+    skipped: Tensor
+    first_bad: Tensor  # the position of the first parameter whose gradient is not finite, or -1
+    factor: Tensor  # what the gradients were multiplied by
+
+    @classmethod
+    def unmeasured(cls, device: torch.device) -> StepResult:
+        skipped = torch.zeros((), dtype=torch.bool, device=device)
+        return cls(None, skipped, torch.full((), -1, device=device), torch.ones((), device=device))
+
+
+def scalar_dtype(device: torch.device) -> torch.dtype:
+    """The dtype of sums and coefficients: float64 wherever it is native."""
+    return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+
+
+def scalar_on(device: torch.device, value: float | Tensor) -> Tensor:
+    dtype, value = scalar_dtype(device), whole(value) if isinstance(value, Tensor) else value
+    if isinstance(value, Tensor) and (device.type == "cpu" or not value.is_cpu):
+        return value.detach().to(device, dtype).reshape(())
+    if device.type == "xla":
+        # XLA compiles a lone 0 or 1 into the graph, but passes a vector as data.
+        return torch.tensor([float(value), 0.0], dtype=dtype, device="cpu").to(device)[0]
+    return torch.full((), float(value), dtype=dtype, device=device)
+
+
+def decide(square_sums: Tensor, scale: float | Tensor, max_norm: float) -> StepResult:
+    """`decide` of csrc/verdict.h, from one sum of squares for each tensor."""
+    scale = scalar_on(square_sums.device, scale)
+    norm = square_sums.sum().sqrt() / scale
+    usable = (norm <= torch.finfo(torch.float32).max) & (scale > 0) & (scale < torch.inf)
+    factor = (max_norm / norm).clamp(max=1) / scale if max_norm > 0 else 1 / scale
+    count = len(square_sums)
+    positions = torch.arange(count, device=square_sums.device)
+    first_bad = torch.where(square_sums < torch.inf, count, positions).min()
+    return StepResult(norm.float(), ~usable, torch.where(first_bad == count, -1, first_bad), factor)

@@ -1,0 +1,1 @@
+"""Facts about tensors: layout, sharding, fingerprints and allocation."""

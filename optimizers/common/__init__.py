@@ -1,0 +1,1 @@
+"""What the optimizers share besides their state: options, checks of their parameters, and the contract."""

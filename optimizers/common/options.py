@@ -1,0 +1,131 @@
+"""Parses and checks the options of a parameter group. Only plain values remain, so any checkpoint can hold them."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.errors import ConfigError, UnknownOptionError, describe_unknown
+from halfstep.ops.backends import BACKENDS
+from halfstep.ops.rule import Hyper, Rule
+
+Group = dict[str, Any]
+
+CHOICES = {
+    "moments": ("fp32", "bf16", "fp16", "int8"),
+    "weights": ("auto", "native", "master", "split16", "split8", "kahan"),
+    "rounding": ("stochastic", "nearest"),
+    "backend": BACKENDS,
+}
+FLOAT_NAMES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_BETA_POSITIONS = {"beta1": 0, "beta2": 1}
+# A schedule that ends at zero may miss it by a rounding error.
+_LR_SLACK = 1e-12
+
+
+def parse_group(group: Group, defaults: Mapping[str, Any]) -> None:
+    for key in group.keys() - defaults.keys():
+        _refuse_misspelling(key, defaults)
+    for key, default in defaults.items():
+        group[key] = parse_option(key, group.get(key, default), default)
+
+
+def parse_option(name: str, value: Any, default: Any = None) -> Any:
+    if name == "lr":
+        return _parse_lr(value)
+    if name == "betas":
+        return _parse_betas(value, len(default) if isinstance(default, tuple) else None)
+    if name in ("eps", "weight_decay") or (name == "max_grad_norm" and value is not None):
+        return _in_range(name, value, limit=math.inf, closed=name == "max_grad_norm")
+    if name in CHOICES and value not in CHOICES[name] and not (value is None and default is None):
+        raise ConfigError(describe_unknown(name, value, CHOICES[name]))
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if name == "seed" and (not isinstance(value, int) or isinstance(value, bool)):
+        raise ConfigError(f"seed must be an integer, not {value!r}.")
+    return parse_flag(name, value) if isinstance(default, bool) else value
+
+
+def parse_flag(name: str, value: Any) -> bool:
+    if isinstance(value, str) or value not in (True, False):
+        raise ConfigError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def parse_float_name(name: str, value: Any) -> str:
+    """ "fp32", "bf16" or "fp16", from a dtype or any of its usual names."""
+    spelling = str(value).removeprefix("torch.")
+    for short, dtype in FLOAT_NAMES.items():
+        if spelling == short or getattr(torch, spelling, None) is dtype:
+            return short
+    raise ConfigError(describe_unknown(name, value, ("float32", "bfloat16", "float16")))
+
+
+def hyper_of(group: Group, rule: Rule) -> Hyper:
+    """The rule's numbers as they are now. Schedulers and users rewrite them at any time, so they are checked again."""
+    lr = group["lr"]
+    values = {"lr": lr if type(lr) is float and -_LR_SLACK < lr < math.inf else _parse_lr(lr)}
+    for name in rule.hyperparameters:
+        if name in group and name in _BETA_POSITIONS:
+            values[name] = _in_range(name, group[name], limit=1)
+        elif name in group:
+            values[name] = _number(name, parse_option(name, group[name]))
+        elif name in _BETA_POSITIONS and "betas" in group:
+            values[name] = _in_range(name, group["betas"][_BETA_POSITIONS[name]], limit=1)
+        else:
+            raise ConfigError(f"The rule needs {name!r}, which is not among the optimizer's defaults.")
+    return Hyper(**values)
+
+
+def clip_norm_of(groups: Iterable[Group]) -> float | None:
+    norms = {parse_option("max_grad_norm", group["max_grad_norm"]) or None for group in groups}
+    if len(norms) > 1:
+        found = ", ".join(sorted(map(str, norms)))
+        raise ConfigError(f"One norm is taken over all groups, so their max_grad_norm must agree; found {found}.")
+    return norms.pop() if norms else None
+
+
+def _parse_lr(value: Any) -> float | Tensor:
+    if not isinstance(value, Tensor):
+        return _in_range("lr", value, limit=math.inf)
+    if value.numel() != 1:
+        raise ConfigError(f"A tensor lr must have one element, not {value.numel()}.")
+    if value.is_cpu and not -_LR_SLACK < value.item() < math.inf:  # any other would have to be waited for
+        raise ConfigError(f"lr must be finite and at least 0, not {value.item()!r}.")
+    return value
+
+
+def _parse_betas(value: Any, count: int | None) -> tuple[float, ...]:
+    items = value.strip().strip("()[]").rstrip(", ").split(",") if isinstance(value, str) else value
+    if not isinstance(items, Collection) or len(items) != (count or len(items)):
+        raise ConfigError(f"betas must be {count or 'a list of'} numbers, such as (0.9, 0.999), not {value!r}.")
+    return tuple(_in_range(f"betas[{position}]", item, limit=1) for position, item in enumerate(items))
+
+
+def _in_range(name: str, value: Any, limit: float, closed: bool = False) -> float:
+    number = _number(name, value)
+    if not (0 <= number < limit or (closed and number == limit)):
+        allowed = "finite and at least 0" if limit == math.inf else f"at least 0 and below {limit}"
+        raise ConfigError(f"{name} must be {allowed}, not {value!r}.")
+    return number
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise ConfigError(f"{name} must be a number, not {value!r}.") from None
+
+
+def _refuse_misspelling(key: Any, known: Collection[str]) -> None:
+    """Groups may carry keys of their own, such as "name" or "lr_scale", but not near misses of an option."""
+    spelling = str(key).lower()
+    if any(sorted(spelling) == sorted(option) for option in known) or difflib.get_close_matches(
+        spelling, known, 1, 0.85
+    ):
+        raise UnknownOptionError(describe_unknown("parameter group option", key, known))

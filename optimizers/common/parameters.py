@@ -1,0 +1,81 @@
+"""Refuses the parameters and gradients that no backend could update correctly, before anything changes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from halfstep.errors import ConfigError
+from halfstep.ops.kernels.abi import DTYPE_CODES
+from halfstep.ops.tensors.layout import extent_of, is_addressable, is_released, overlaps_itself
+from halfstep.ops.tensors.sharding import local_part, placement_problem
+from halfstep.optimizers.common.naming import describe_parameter
+from halfstep.optimizers.common.options import Group
+
+_DTYPES = (*DTYPE_CODES, torch.float64)
+
+
+class UnsupportedTensorError(ConfigError, RuntimeError):
+    """Also a RuntimeError, which is what torch's optimizers raise for a sparse gradient."""
+
+
+def parameters_of(groups: Sequence[Group]) -> list[Tensor]:
+    return list(itertools.chain.from_iterable(group["params"] for group in groups))
+
+
+def gradient_dtype(param: Tensor) -> torch.dtype:
+    return getattr(param, "grad_dtype", None) or param.dtype
+
+
+def check_parameters(groups: Sequence[Group], params: Mapping[int, Tensor]) -> None:
+    seen: set[int] = set()
+    for index, param in params.items():
+        _refuse(groups, index, "is listed twice" if id(param) in seen else _parameter_problem(param))
+        seen.add(id(param))
+
+
+def check_step(groups: Sequence[Group], params: Mapping[int, Tensor]) -> None:
+    """For the parameters that have gradients."""
+    check_parameters(groups, params)
+    spans = []
+    for index, param in params.items():
+        assert param.grad is not None
+        weight = local_part(param)
+        _refuse(groups, index, _gradient_problem(param, param.grad))
+        if weight.numel() and is_addressable(weight):
+            spans.append((str(weight.device), weight.data_ptr(), extent_of(weight), weight.nbytes, index))
+    for (device, start, extent, size, index), later in itertools.pairwise(sorted(spans)):
+        later_device, later_start, *_, later_index = later
+        # Tensors with gaps, such as the column blocks of one matrix, may interleave without touching.
+        reach = extent if extent == size else 1
+        if device == later_device and later_start < start + reach:
+            other = describe_parameter(groups, index)
+            _refuse(groups, later_index, f"shares memory with {other}; tie weights by using one Parameter for both")
+
+
+def _parameter_problem(param: Tensor) -> str | None:
+    if param.dtype not in _DTYPES:
+        return f"has the dtype {param.dtype}; it must be float32, bfloat16, float16 or float64"
+    if param.layout != torch.strided:
+        return "is sparse"
+    if problem := placement_problem(param):
+        return problem
+    return "has elements that share memory, as after expand()" if overlaps_itself(local_part(param)) else None
+
+
+def _gradient_problem(param: Tensor, grad: Tensor) -> str | None:
+    if grad.layout != torch.strided:
+        return "has a sparse gradient; use torch.optim.SparseAdam for it, or make the gradient dense"
+    if grad.shape != param.shape or grad.device != param.device or grad.dtype not in _DTYPES:
+        return f"is on {param.device}, but its gradient is {grad.dtype} of shape {tuple(grad.shape)} on {grad.device}"
+    if is_released(local_part(param)) or is_released(local_part(grad)):
+        return "or its gradient has had its storage released"
+    return None
+
+
+def _refuse(groups: Sequence[Group], index: int, problem: str | None) -> None:
+    if problem:
+        raise UnsupportedTensorError(f"The {describe_parameter(groups, index)} {problem}.")

@@ -1,0 +1,1 @@
+"""fp32 master weights for optimizers that lack them."""

@@ -1,0 +1,291 @@
+"""fp32 master weights, unscaling, clipping and skipping for any torch optimizer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halfstep.errors import ConfigError
+from halfstep.ops.copy import TensorCopier
+from halfstep.ops.step.measure import GradientMeter
+from halfstep.ops.step.result import StepResult
+from halfstep.ops.tensors.sharding import local_part, placed_like
+from halfstep.optimizers.common.any_optimizer import average_moments, reset_moments, step_unless
+from halfstep.optimizers.common.callers import combined_scale, inside_zero, must_unscale, refuse_flat_shards
+from halfstep.optimizers.common.naming import describe_parameter
+from halfstep.optimizers.common.options import Group, parse_option
+from halfstep.optimizers.common.parameters import check_parameters, parameters_of
+from halfstep.optimizers.master_weights.copies import Master, current_value, make_masters
+from halfstep.optimizers.master_weights.group_options import OptionMirror
+from halfstep.optimizers.master_weights.saved import MASTER_KEY, add_masters, take_masters
+from halfstep.optimizers.state.footprint import state_bytes
+
+
+class MasterWeights(Optimizer):
+    """Runs another optimizer on fp32 copies of the weights, and rounds the result into the model.
+
+        optimizer = MasterWeights(torch.optim.SGD(model.parameters(), lr=0.1), max_grad_norm=1.0)
+        optimizer = MasterWeights(model.parameters(), lambda groups: torch.optim.SGD(groups, lr=0.1), flat=True)
+
+    `param_groups` lists the model's parameters with the inner optimizer's options. Call `step()` and
+    `zero_grad()` on this object; a scheduler may be attached to either.
+
+    `flat=True` joins the masters of each group into one tensor. That suits only element-wise rules, and a missing
+    gradient then counts as zero for the moments, though its weight is left alone.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        make_optimizer: Callable[[list[Group]], Optimizer] | None = None,
+        flat: bool = False,
+        max_grad_norm: float | None = None,
+        backend: str = "auto",
+    ) -> None:
+        if inside_zero():
+            raise ConfigError(
+                "ZeroRedundancyOptimizer would load checkpoints past MasterWeights, and show it one share of the "
+                "gradients. Give it a halfstep optimizer, or use FSDP2."
+            )
+        built = params if isinstance(params, Optimizer) else None
+        if (built is None) == (make_optimizer is None):
+            raise ConfigError("MasterWeights takes either an optimizer, or parameters and a function that builds one.")
+        if built is not None and flat and built.state:
+            raise ConfigError("This optimizer already has state for each tensor. Pass a function, or use flat=False.")
+        self.flat = flat
+        self.max_grad_norm = parse_option("max_grad_norm", max_grad_norm) or None
+        self._backend_option = backend
+        self._make_tools()
+        self._masters: list[Master] = []
+        self._inner_groups: list[Group] = []
+        super().__init__(params if built is None else [dict(group) for group in built.param_groups], {})
+        self.optimizer = make_optimizer(self._inner_groups) if make_optimizer else self._take_over(params)
+        del self._inner_groups
+        if [id(p) for p in parameters_of(self.optimizer.param_groups)] != [
+            id(master.weight) for master in self._masters
+        ]:
+            raise ConfigError("make_optimizer must build its optimizer on exactly the groups it is given.")
+        self.defaults = self.optimizer.defaults
+        self._sync_options()
+        self.last_step = StepResult.unmeasured(self._device)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        try:
+            self._check_group(group)
+            masters = make_masters(group["params"], self.flat)
+            inner = {**group, "params": [master.weight for master in masters]}
+            if self.flat:
+                inner.pop("param_names", None)
+            if hasattr(self, "optimizer"):
+                self.optimizer.add_param_group(inner)
+            else:
+                self._inner_groups.append(inner)
+        except Exception:
+            self.param_groups.pop()
+            raise
+        self._masters += masters
+        if hasattr(self, "optimizer"):
+            self._sync_options()
+
+    @torch._disable_dynamo
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None, scale: float | Tensor | None = None) -> Any:  # type: ignore[override]
+        """One update. Any `scale` divides the gradients and checks them; the model's `.grad` is never changed."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._check_step()
+        scale = combined_scale(self, scale)
+        checked = scale is not None or bool(self.max_grad_norm)
+        if checked:
+            refuse_flat_shards(self.param_groups)
+        grads = [param.grad for param in parameters_of(self.param_groups)]
+        result = self._meter(grads, scale, self.max_grad_norm) if checked else StepResult.unmeasured(self._device)
+        self.last_step = result
+
+        active = [master for master in self._masters if any(param.grad is not None for param in master.params)]
+        self._follow_edits(active)
+        self._fill_gradients(active, result.factor)
+        self._sync_options()
+        if self._step_inner(active, result.skipped if checked else None):
+            self._sync_options()  # some optimizers keep running values in their groups
+            self._write_weights(active)
+            self._mirror_state()
+        return loss
+
+    @torch.no_grad()
+    def full_precision(self, param: Tensor) -> Tensor:
+        """A copy of the weight in fp32, low bits included."""
+        piece = self._piece_of(param)
+        return param.detach().clone() if piece is param else current_value(param, piece)
+
+    @torch.no_grad()
+    def set_full_precision(self, param: Tensor, value: Tensor) -> None:
+        if value.shape != param.shape:
+            raise ValueError(f"Expected a value of shape {tuple(param.shape)}, not {tuple(value.shape)}.")
+        param.copy_(self._piece_of(param).copy_(placed_like(value, param)))
+
+    def bytes_per_param(self) -> float:
+        """Of weights, gradients, masters and their gradients on this rank, and the inner state that exists so far."""
+        params = [local_part(param) for param in parameters_of(self.param_groups)]
+        masters = [(local_part(master.weight), master.is_copy) for master in self._masters]
+        total = 2 * sum(param.nbytes for param in params) + sum((1 + copy) * t.nbytes for t, copy in masters)
+        return (total + state_bytes(self.optimizer)) / max(sum(map(torch.numel, params)), 1)
+
+    def reset_moments(self) -> None:
+        """Forgets the inner optimizer's state. The masters stay."""
+        reset_moments(self.optimizer)
+        self._mirror_state()
+
+    def average_params(self, group: dist.ProcessGroup | None = None) -> None:
+        """Averages the inner optimizer's moments over ranks."""
+        average_moments(self.optimizer, group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's state, with each master beside its moments."""
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
+        self._sync_options()
+        saved = add_masters(self.optimizer.state_dict(), self._masters)
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            saved = post_hook(self, saved) or saved
+        return saved
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also takes the state of the inner optimizer alone; the masters then start from the weights."""
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = pre_hook(self, shallow := dict(state_dict)) or shallow
+        inner_state, weights = take_masters(state_dict, self._masters)
+        self.optimizer.load_state_dict(inner_state)
+        for weight, master in zip(weights, self._masters, strict=True):
+            if weight is None:
+                for param, piece in _copies([master]):
+                    piece.copy_(param)
+            elif master.is_copy:
+                master.weight.copy_(placed_like(weight, master.weight))
+        self._options = OptionMirror()
+        self._sync_options()
+        self._mirror_state()
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._sync_options()
+        kept = ("flat", "max_grad_norm", "last_step", "optimizer", "_masters", "_backend_option")
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in kept}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._make_tools()
+        for master in self._masters:
+            master.reattach()
+        self._sync_options()
+        if self.state:
+            self._mirror_state()
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return must_unscale(self.param_groups, self.max_grad_norm)
+
+    @property
+    def _device(self) -> torch.device:
+        return self._masters[0].weight.device if self._masters else torch.device("cpu")
+
+    def _sync_options(self) -> None:
+        self._options.sync(self.param_groups, self.optimizer.param_groups)
+
+    def _make_tools(self) -> None:
+        self._options = OptionMirror()
+        self._meter = GradientMeter(self._backend_option)
+        self._to_masters, self._to_model = TensorCopier(self._backend_option), TensorCopier(self._backend_option)
+
+    def _take_over(self, optimizer: Optimizer) -> Optimizer:
+        """Points an optimizer that was built on the model at the masters, with any state it has."""
+        for group, inner in zip(optimizer.param_groups, self._inner_groups, strict=True):
+            group.clear()
+            group.update(inner)
+        for master in self._masters:
+            param = master.params[0]
+            if master.is_copy and param in optimizer.state:
+                optimizer.state[master.weight] = {
+                    name: value.float() if isinstance(value, Tensor) and value.dtype == param.dtype else value
+                    for name, value in optimizer.state.pop(param).items()
+                }
+        return optimizer
+
+    def _check_group(self, group: Group) -> None:
+        first = len(parameters_of(self.param_groups[:-1]))
+        check_parameters(self.param_groups, dict(enumerate(group["params"], start=first)))
+
+    def _check_step(self) -> None:
+        for index, param in enumerate(parameters_of(self.param_groups)):
+            if param.grad is not None and param.grad.layout != torch.strided:
+                name = describe_parameter(self.param_groups, index)
+                raise TypeError(f"The {name} has a sparse gradient, which MasterWeights cannot take.")
+        if any(master.weight.dtype.itemsize < 4 for master in self._masters):
+            raise RuntimeError("The model was cast to 16 bits after MasterWeights was built. Cast it first.")
+
+    def _follow_edits(self, masters: list[Master]) -> None:
+        for param, piece in _copies(masters):
+            weight, master = local_part(param), local_part(piece)
+            current_value(weight, master, out=master)
+
+    def _fill_gradients(self, masters: list[Master], factor: Tensor) -> None:
+        sources, destinations = [], []
+        for master in masters:
+            for param, piece in zip(master.params, master.gradient()[1], strict=True):
+                if param.grad is None:
+                    piece.zero_()
+                else:
+                    sources.append(local_part(placed_like(param.grad, param)))
+                    destinations.append(local_part(piece))
+        if sources:
+            self._to_masters(sources, destinations, factor)
+
+    def _step_inner(self, masters: list[Master], skipped: Tensor | None) -> bool:
+        # An fp32 parameter is its own master, so its gradient is put back afterwards.
+        originals = [master.weight.grad for master in masters]
+        try:
+            for master in masters:
+                master.weight.grad = master.gradient()[0]
+            if skipped is not None:
+                return step_unless(self.optimizer, skipped)
+            self.optimizer.step()
+            return True
+        finally:
+            for master, original in zip(masters, originals, strict=True):
+                master.weight.grad = original
+
+    def _write_weights(self, masters: list[Master]) -> None:
+        moved = {param: piece for param, piece in _copies(masters) if param.grad is not None}
+        if moved:
+            self._to_model(list(map(local_part, moved.values())), list(map(local_part, moved)))
+            torch.autograd.graph.increment_version(list(moved))
+
+    def _mirror_state(self) -> None:
+        """Shows the state under the model's parameters, where torch's distributed checkpoints look for it."""
+        self.state = defaultdict(dict)
+        for master in self._masters:
+            entry = dict(self.optimizer.state.get(master.weight, {}))
+            if master.is_copy:
+                entry[MASTER_KEY] = master.weight.detach()
+            self.state[master.params[0]] = entry
+
+    def _piece_of(self, param: Tensor) -> Tensor:
+        for master in self._masters:
+            for candidate, piece in zip(master.params, master.pieces, strict=True):
+                if candidate is param:
+                    return piece
+        raise ValueError("This tensor is not one of the optimizer's parameters.")
+
+
+def _copies(masters: list[Master]) -> Iterator[tuple[Tensor, Tensor]]:
+    return (pair for master in masters if master.is_copy for pair in zip(master.params, master.pieces, strict=True))

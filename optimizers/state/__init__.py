@@ -1,0 +1,1 @@
+"""Optimizer state: choosing its formats, allocating, converting, saving and loading it."""

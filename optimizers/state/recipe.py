@@ -1,0 +1,108 @@
+"""From a group's options to the formats of each of its parameters."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from halfstep.errors import ConfigError
+from halfstep.ops.formats.moments import ByteMoment, HalfMoment, MomentFormat
+from halfstep.ops.formats.storage import Storage
+from halfstep.ops.formats.weights import KahanWeight, MasterWeight, SplitWeight, WeightFormat
+from halfstep.ops.rule import Moment, Rule
+from halfstep.ops.tensors.layout import rows_of
+from halfstep.ops.tensors.sharding import sharded_dims
+from halfstep.optimizers.common.options import FLOAT_NAMES, parse_option
+
+# Below these sizes scaled moments save little. Biases and norm gains stay below them, so that their format is the
+# same whether or not they are sharded.
+_SMALLEST_SCALED_MATRIX = 4096
+_SMALLEST_SCALED_VECTOR = 32768
+_SHORTEST_SCALED_ROW = 32
+_LOW_BITS = {"split16": torch.int16, "split8": torch.int8}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a group asks for. `moments` has an option for each of the rule's moments."""
+
+    rule: Rule
+    moments: tuple[str, ...]
+    weights: str
+    rounding: str
+    compensation: str = "bf16"
+
+    def storage_for(self, param: Tensor) -> Storage:
+        return _storage(self, param.dtype, param.device.type == "xla", _can_scale(param))
+
+
+def check_weights_option(weights: str, params: list[Tensor]) -> None:
+    """fp32 parameters among bf16 ones need no low bits, but split weights on a model without bf16 are a mistake."""
+    dtypes = {param.dtype for param in params}
+    if weights in _LOW_BITS and dtypes and torch.bfloat16 not in dtypes:
+        raise _split_needs_bf16(weights, ", ".join(sorted(map(str, dtypes))))
+
+
+def _can_scale(param: Tensor) -> bool:
+    rows, length = rows_of(param.shape)
+    if param.dim() < 2:
+        return length >= _SMALLEST_SCALED_VECTOR and not sharded_dims(param)
+    cuts_rows = any(dim % param.dim() for dim in sharded_dims(param))
+    return rows * length >= _SMALLEST_SCALED_MATRIX and length >= _SHORTEST_SCALED_ROW and not cuts_rows
+
+
+@functools.lru_cache(maxsize=1024)
+def _storage(recipe: Recipe, dtype: torch.dtype, on_xla: bool, can_scale: bool) -> Storage:
+    moments = recipe.rule.moments
+    if dtype == torch.float64:
+        return Storage(WeightFormat(dtype), tuple(MomentFormat(m.name, dtype, m.squared) for m in moments))
+    stochastic = parse_option("rounding", recipe.rounding, "") == "stochastic"
+    keeps_maximum = any(moment.running_max for moment in moments)
+    formats = []
+    for moment, option in zip(moments, recipe.moments, strict=True):
+        coarse = parse_option("moments", option, "") in ("bf16", "int8")
+        needs_precision = keeps_maximum and (moment.squared or moment.running_max)
+        formats.append(_moment_format(moment, "fp16" if coarse and needs_precision else option, can_scale, stochastic))
+    return Storage(_weight_format(recipe, dtype, on_xla, stochastic), tuple(formats))
+
+
+def _moment_format(moment: Moment, option: str, can_scale: bool, stochastic: bool) -> MomentFormat:
+    if option == "bf16":
+        return MomentFormat(moment.name, torch.bfloat16, moment.squared, stochastic)
+    if option == "fp32" or not can_scale:
+        return MomentFormat(moment.name, torch.float32, moment.squared)
+    if option == "fp16":
+        return HalfMoment(moment.name, torch.float16, moment.squared, stochastic)
+    return ByteMoment(moment.name, torch.uint8 if moment.squared else torch.int8, moment.squared, stochastic)
+
+
+def _weight_format(recipe: Recipe, dtype: torch.dtype, on_xla: bool, stochastic: bool) -> WeightFormat:
+    option = parse_option("weights", recipe.weights, "")
+    if option == "kahan":
+        compensation = FLOAT_NAMES[recipe.compensation]
+        return KahanWeight(dtype, compensation, stochastic and compensation != torch.float32)
+    if dtype == torch.float32:
+        return WeightFormat(dtype)
+    if option == "auto":
+        option = "split16" if dtype == torch.bfloat16 and not on_xla else "master"
+    if option == "native":
+        return WeightFormat(dtype, None, stochastic)
+    if option == "master":
+        return MasterWeight(dtype, torch.float32)
+    if dtype != torch.bfloat16:
+        raise _split_needs_bf16(option, str(dtype))
+    if on_xla:
+        raise ConfigError(
+            f"weights={option!r} cannot run on XLA, where reading a float's bits costs a round trip to the host. "
+            "Choose from: auto, native, master, kahan."
+        )
+    return SplitWeight(dtype, _LOW_BITS[option], stochastic and option == "split8")
+
+
+def _split_needs_bf16(option: str, found: str) -> ConfigError:
+    return ConfigError(
+        f"weights={option!r} extends bfloat16 parameters, not {found}. Choose from: auto, native, master, kahan."
+    )

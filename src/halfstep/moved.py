@@ -1,0 +1,59 @@
+"""Keeps released module paths importable, because pickles and programs name them."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# Each released module, and where its contents are now. Both are under `halfstep`.
+MOVED = {
+    "ops.abi": "ops.kernels.abi",
+    "ops.fingerprint": "ops.tensors.fingerprint",
+    "ops.guard": "ops.kernels.self_check",
+    "ops.layout": "ops.tensors.layout",
+    "ops.lists": "ops.kernels.lists",
+    "ops.measure": "ops.step.measure",
+    "ops.memory": "ops.tensors.memory",
+    "ops.plan": "ops.step.plan",
+    "ops.sharding": "ops.tensors.sharding",
+    "ops.tables": "ops.kernels.tables",
+    "ops.target": "ops.step.target",
+    "ops.update": "ops.kernels.update",
+    "ops.verdict": "ops.step.result",
+    "optimizers.adam_family": "optimizers.common.adam_family",
+    "optimizers.callers": "optimizers.common.callers",
+    "optimizers.check": "check",
+    "optimizers.contract": "optimizers.common.contract",
+    "optimizers.footprint": "optimizers.state.footprint",
+    "optimizers.formats": "optimizers.state.recipe",
+    "optimizers.naming": "optimizers.common.naming",
+    "optimizers.options": "optimizers.common.options",
+    "optimizers.parameters": "optimizers.common.parameters",
+    "optimizers.saved_state": "optimizers.state.saved",
+    "scalers.any_optimizer": "optimizers.common.any_optimizer",
+    "scalers.group_options": "optimizers.master_weights.group_options",
+    "scalers.master_copies": "optimizers.master_weights.copies",
+    "scalers.master_state": "optimizers.master_weights.saved",
+    "scalers.master_weights": "optimizers.master_weights.optimizer",
+}
+
+
+class _MovedModules:
+    """An import hook whose modules look every name up in their successor."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        package, _, rest = name.partition(".")
+        return ModuleSpec(name, self) if package == "halfstep" and rest in MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        successor = importlib.import_module(f"halfstep.{MOVED[module.__name__.partition('.')[2]]}")
+        vars(module)["__getattr__"] = lambda name: getattr(successor, name)
+
+
+sys.meta_path.append(_MovedModules())  # type: ignore[arg-type]

@@ -1,0 +1,116 @@
+"""Everything in examples/ runs as its docstring says."""
+
+import json
+import re
+import runpy
+import sys
+
+import pytest
+import torch
+from hydra.core.config_store import ConfigStore
+
+import halfstep
+from ecosystem.installs import EXAMPLES, TINY, clean_copy, run
+from halfstep.optimizers import OPTIMIZERS
+
+TRAIN = (sys.executable, "-c", "from halfstep.training.cli import main; main()")
+MODEL = "distilbert/distilgpt2"
+
+
+@pytest.fixture
+def lion(monkeypatch):
+    """The class, registered for the length of the test."""
+    store = ConfigStore.instance()
+    monkeypatch.setattr(OPTIMIZERS, "_entries", dict(OPTIMIZERS._entries))
+    monkeypatch.setitem(store.repo, "optimizer", dict(store.repo["optimizer"]))
+    return runpy.run_path(str(EXAMPLES / "lion" / "halfstep_lion.py"))["Lion"]
+
+
+def test_the_lion_project_is_under_80_lines():
+    files = [file for file in (EXAMPLES / "lion").iterdir() if file.is_file()]
+    assert 0 < sum(len(file.read_text().splitlines()) for file in files) < 80
+
+
+def test_lion_keeps_the_contract(lion, backend):
+    halfstep.check_optimizer("lion", backend.device, backend=backend.option, weight_decay=0.1)
+
+
+def test_lion_follows_its_paper(lion, backend):
+    generator = torch.Generator().manual_seed(0)
+    weight, *grads = torch.randn(6, 300, generator=generator).double()
+    grads[0][:7] = 0
+    param, momentum = backend.param(weight, torch.float32), torch.zeros_like(weight)
+    optimizer = lion([param], lr=0.1, betas=(0.8, 0.95), weight_decay=0.3, backend=backend.option)
+    for grad in grads:
+        param.grad = backend.tensor(grad, torch.float32)
+        optimizer.step()
+        weight = weight * (1 - 0.1 * 0.3) - 0.1 * grad.lerp(momentum, 0.8).sign()
+        momentum = grad.lerp(momentum, 0.95)
+    assert optimizer.backend == backend.name
+    torch.testing.assert_close(param.detach().cpu().double(), weight, rtol=0, atol=1e-6)
+
+
+@pytest.mark.integration
+def test_lion_installs_and_trains_on_the_kernels(tmp_path):
+    project, site = clean_copy(EXAMPLES / "lion", tmp_path / "project"), tmp_path / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, project, cwd=tmp_path)
+    settings = ["optimizer=lion", "optimizer.moments=int8", "hydra.run.dir=run"]
+    run(*TRAIN, *settings, *TINY, cwd=tmp_path, PYTHONPATH=site)
+    summary = json.loads((tmp_path / "run" / "summary.json").read_text())
+    assert summary["backend"] in ("cpu", "cuda")
+    assert summary["bytes_per_param"] < 9.5  # 4 for the weight, 4 for its gradient, and one byte of momentum
+    assert summary["valid_loss"] < 5  # guessing gives 5.55
+
+
+def test_the_plain_loop_learns_and_resumes_exactly(tmp_path, monkeypatch, capsys):
+    def train(steps, name):
+        monkeypatch.setattr(sys, "argv", ["plain_loop.py", f"--steps={steps}", f"--checkpoint={tmp_path / name}"])
+        runpy.run_path(str(EXAMPLES / "plain_loop.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    output = train(60, "unbroken.pt")
+    assert output.startswith(("cpu backend", "cuda backend"))
+    assert float(re.search(r"step 60: loss ([\d.]+)", output)[1]) < 0.3  # guessing gives 1.39
+    train(55, "resumed.pt")
+    assert "step 50" not in train(60, "resumed.pt")
+    unbroken, resumed = (torch.load(tmp_path / name)["model"] for name in ("unbroken.pt", "resumed.pt"))
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+@pytest.mark.integration
+def test_a_hugging_face_model_is_fine_tuned_and_exported(tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    line = "The half step takes the quiet gradient to the purple moment.\n"
+    (tmp_path / "my text.txt").write_text(line * 40, encoding="utf-16", newline="\r\n")
+    example = EXAMPLES / "causal_lm.py"
+    task = [f"common.user_dir={example}", "task=causal_lm", f"task.model={MODEL}", "task.data=my text.txt"]
+    sizes = ["task.context=26", "dataset.batch_size=2", "optimization.max_update=4", "lr_scheduler=constant"]
+    formats = ["precision=bf16", "optimizer.moments=int8", "optimization.lr=2e-4"]
+    run(*TRAIN, *task, *sizes, *formats, "hydra.run.dir=run", cwd=tmp_path)
+    summary = json.loads((tmp_path / "run" / "summary.json").read_text())
+    assert summary["backend"] in ("cpu", "cuda")
+    assert summary["bytes_per_param"] < 8.2
+
+    run(sys.executable, example, "run", "tuned", cwd=tmp_path)
+    tokens = AutoTokenizer.from_pretrained(tmp_path / "tuned")(line, return_tensors="pt")["input_ids"]
+    before, after = (AutoModelForCausalLM.from_pretrained(name) for name in (MODEL, tmp_path / "tuned"))
+    with torch.no_grad():
+        assert after(tokens, labels=tokens).loss < before(tokens, labels=tokens).loss / 2
+    weight = after.get_output_embeddings().weight
+    assert weight is after.get_input_embeddings().weight
+    assert not torch.equal(weight, weight.bfloat16().float()), "the low bits were lost"
+    for large in *tmp_path.glob("run/*.pt"), *tmp_path.glob("tuned/*.safetensors"):
+        large.unlink()
+
+
+@pytest.mark.integration
+def test_the_hugging_face_task_refuses_what_cannot_work(tmp_path):
+    (tmp_path / "short.txt").write_text("Too short.")
+    (tmp_path / "empty").mkdir()
+    task = [f"common.user_dir={EXAMPLES / 'causal_lm.py'}", "task=causal_lm", "task.data=short.txt"]
+    output = run(*TRAIN, "-m", *task, f"task.model={MODEL},./empty", "task.context=8,2000", cwd=tmp_path)
+    assert "task.data has 4 tokens, and task.context=8 needs 16" in output
+    assert "task.context must be from 2 to 1024 tokens" in output
+    assert "Cannot load task.model './empty'" in output
+    assert "Traceback" not in output
