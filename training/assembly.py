@@ -12,11 +12,11 @@ import torch
 from halfstep.errors import ConfigError
 from halfstep.training import ranks
 from halfstep.training.batches import Batches
+from halfstep.training.checkpoint.state import TrainingState
 from halfstep.training.config import RunConfig
 from halfstep.training.devices import choose_device, launch_pending, move_model, seed_device
 from halfstep.training.precision import Precision
 from halfstep.training.schedules import SCHEDULES
-from halfstep.training.state import TrainingState
 from halfstep.training.strategies import build_strategy
 from halfstep.training.tasks import TASKS
 from halfstep.training.updater import Updater

@@ -55,6 +55,8 @@ class Batches:
 
     def _load(self, samples: Samples, indices: list[int]) -> Any:
         batch = self._task.collate([samples[index] for index in indices])
+        # CUDA stages the batch before it returns. MPS would read it later, when its memory has been reused.
+        non_blocking = self._device.type == "cuda"
         if hasattr(batch, "to"):  # a tensor, or a tokenizer's BatchEncoding
-            return batch.to(self._device, non_blocking=True)
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device, non_blocking=True), batch)
+            return batch.to(self._device, non_blocking=non_blocking)
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device, non_blocking=non_blocking), batch)

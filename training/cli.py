@@ -55,8 +55,7 @@ def main() -> None:
         message = _explain(error)
         if message is None or wants_traceback:
             raise
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            print(f"Refused: {message}", file=sys.stderr)
+        ranks.say(f"Refused: {message}")
         raise SystemExit(1) from None
 
 

@@ -22,7 +22,7 @@ from halfstep.ops.errors import KernelError
 from halfstep.plugins import load_plugins
 from halfstep.training import ranks
 from halfstep.training.assembly import Run, assemble, describe
-from halfstep.training.checkpoint_file import LAST_CHECKPOINT, claim_directory
+from halfstep.training.checkpoint.file import LAST_CHECKPOINT, claim_directory
 from halfstep.training.config import RunConfig, parse_config
 from halfstep.training.loop import Loop
 from halfstep.training.records import Metrics, run_log, write_summary

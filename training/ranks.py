@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -14,6 +15,7 @@ from halfstep.errors import ConfigError
 from halfstep.ops.errors import KernelError
 
 T = TypeVar("T")
+ErrorT = TypeVar("ErrorT", bound=BaseException)
 
 
 @contextmanager
@@ -23,11 +25,10 @@ def process_group() -> Iterator[None]:
         yield
         return
     # Host-side agreements always travel by gloo, so that they never wait for a GPU.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo")
+    yield
+    # Not after an error: under NCCL this waits for the other ranks, and the error would never be printed.
+    dist.destroy_process_group()
 
 
 def is_distributed() -> bool:
@@ -69,6 +70,26 @@ def failing_together() -> Iterator[None]:
         yield
     except (ConfigError, KernelError, OSError) as error:
         failure = error
-    for reported in [failure, *gather(failure)]:
+    failures = gather(failure)
+    for number, reported in enumerate(failures):
         if reported is not None:
-            raise reported
+            if None in failures and not isinstance(reported, OSError):
+                reported = ConfigError(f"On rank {number}: {reported}")
+            raise on_every_rank(reported)
+
+
+def on_every_rank(error: ErrorT) -> ErrorT:
+    """Marks an error that all ranks raise at the same point, after which they can go on together."""
+    vars(error)["_on_every_rank"] = True
+    return error
+
+
+def is_alone_with(error: BaseException) -> bool:
+    """Whether other ranks may be waiting for this one, unaware of the error."""
+    return count() > 1 and "_on_every_rank" not in vars(error)
+
+
+def say(message: str) -> None:
+    """Prints an error at once from this rank, which may be the only one that knows of it."""
+    own = os.environ.get("RANK", "0")
+    print(message if own == "0" else f"[rank {own}] {message}", file=sys.stderr, flush=True)

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from halfstep.errors import ConfigError
 from halfstep.training import ranks
-from halfstep.training.checkpoint_file import write_atomically
+from halfstep.training.checkpoint.file import write_atomically
 from halfstep.training.config import CommonConfig
 
 log = logging.getLogger("halfstep")

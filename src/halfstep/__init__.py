@@ -24,7 +24,7 @@ from halfstep.optimizers.common.contract import check_optimizer
 from halfstep.plugins import load_plugins
 from halfstep.scalers import LossScaler, MasterWeights, ScalerConfig, build_scaler, register_scaler
 from halfstep.training.tasks import Task, TaskConfig, register_task
-from halfstep.training.text import read_text
+from halfstep.training.tasks.text import read_text
 
 __all__ = [
     "BMUF",

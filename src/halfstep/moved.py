@@ -38,6 +38,11 @@ MOVED = {
     "scalers.master_copies": "optimizers.master_weights.copies",
     "scalers.master_state": "optimizers.master_weights.saved",
     "scalers.master_weights": "optimizers.master_weights.optimizer",
+    "training.byte_lm": "training.tasks.byte_lm",
+    "training.checkpoint_file": "training.checkpoint.file",
+    "training.state": "training.checkpoint.state",
+    "training.text": "training.tasks.text",
+    "training.transformer": "training.tasks.transformer",
 }
 
 

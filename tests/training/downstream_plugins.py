@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 import halfstep
-from halfstep.training.byte_lm import ByteLM, ByteLMConfig
+from halfstep.training.tasks.byte_lm import ByteLM, ByteLMConfig
 
 
 @dataclass

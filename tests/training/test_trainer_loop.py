@@ -9,8 +9,8 @@ import torch
 from trainer_runs import TRAIN_PY, Results, arguments_for, assert_same_state, child_environment, mishap, run_main
 
 from halfstep.training.batches import Batches
-from halfstep.training.byte_lm import ByteLM
 from halfstep.training.config import DatasetConfig
+from halfstep.training.tasks.byte_lm import ByteLM
 
 CPU = torch.device("cpu")
 

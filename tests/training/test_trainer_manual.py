@@ -5,10 +5,10 @@ import pytest
 from trainer_runs import TRAIN_PY
 
 from halfstep.optimizers import FusedConfig
-from halfstep.training.byte_lm import ByteLMConfig
 from halfstep.training.config import RunConfig
 from halfstep.training.schedules import SCHEDULES
 from halfstep.training.strategies import STRATEGIES
+from halfstep.training.tasks.byte_lm import ByteLMConfig
 
 PAGE = (TRAIN_PY.parent / "docs/configuration.md").read_text(encoding="utf-8")
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from trainer_runs import USER_DIR, assert_same_state, mishap
 
-from halfstep.training.checkpoint_file import claim_directory
+from halfstep.training.checkpoint.file import claim_directory
 
 STOCK = (USER_DIR, "optimizer=stock_adamw")
 CONSTANT = ("lr_scheduler=constant", "task.dropout=0.1", "optimization.clip_norm=1")

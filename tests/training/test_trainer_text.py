@@ -5,8 +5,8 @@ import pytest
 from trainer_runs import TINY
 
 from halfstep import ConfigError
-from halfstep.training.byte_lm import ByteLM
-from halfstep.training.text import read_text
+from halfstep.training.tasks.byte_lm import ByteLM
+from halfstep.training.tasks.text import read_text
 
 TEXT = "Déjà vu, naïve café.\n\nA second paragraph follows here.\n" * 20
 FORMS = {

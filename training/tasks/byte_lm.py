@@ -10,9 +10,9 @@ from torch.nn import functional as F
 
 from halfstep.errors import ConfigError
 from halfstep.training.config import require_at_least
-from halfstep.training.tasks import Samples, Task, TaskConfig, register_task
-from halfstep.training.text import python_reference, read_text
-from halfstep.training.transformer import ByteTransformer
+from halfstep.training.tasks.base import Samples, Task, TaskConfig, register_task
+from halfstep.training.tasks.text import python_reference, read_text
+from halfstep.training.tasks.transformer import ByteTransformer
 
 
 @dataclass

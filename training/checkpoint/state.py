@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import is_sharded, placed_like
 from halfstep.training import ranks
-from halfstep.training.checkpoint_file import LAST_CHECKPOINT, read_checkpoint, write_checkpoint
+from halfstep.training.checkpoint.file import LAST_CHECKPOINT, read_checkpoint, write_checkpoint
 from halfstep.training.config import RunConfig
 from halfstep.training.strategies import Strategy
 from halfstep.training.tasks import Task
