@@ -13,6 +13,7 @@ from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Hyper, Rule, bias_correction
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import adam_family as adam
+from halfstep.optimizers.common.keywords import Backend, Betas, Moments, Rounding, Weights, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
 
@@ -25,19 +26,20 @@ class AdamWConfig(adam.AdamFamilyConfig):
 
 
 @register_optimizer("adamw", dataclass=AdamWConfig)
+@describe_options
 class AdamW(FusedOptimizer):
     """The rule and the arguments of `torch.optim.AdamW`:
 
         p <- p (1 - lr wd) - (lr / c1) m / (sqrt(v / c2) + eps)        c = 1 - b^t
 
-    `foreach`, `capturable` and `fused` are accepted and change nothing. `options` are those of `FusedOptimizer`.
+    `foreach`, `capturable` and `fused` are accepted and change nothing.
     """
 
     def __init__(
         self,
         params: Any,
         lr: float | Tensor = 1e-3,
-        betas: Any = (0.9, 0.999),
+        betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.01,
         amsgrad: bool = False,
@@ -47,12 +49,28 @@ class AdamW(FusedOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Any,
+        moments: Moments = "fp32",
+        weights: Weights = "auto",
+        rounding: Rounding = "stochastic",
+        backend: Backend = "auto",
+        max_grad_norm: float | None = None,
+        seed: int = 0,
+        **unknown: Any,
     ) -> None:
         if differentiable:
             raise ConfigError("differentiable=True needs torch.optim.AdamW: autograd cannot see into a kernel.")
         flags = {"amsgrad": parse_flag("amsgrad", amsgrad), "maximize": parse_flag("maximize", maximize)}
-        super().__init__(params, {**adam.adam_defaults(lr, betas, eps, weight_decay), **flags}, **options)
+        super().__init__(
+            params,
+            {**adam.adam_defaults(lr, betas, eps, weight_decay), **flags},
+            moments=moments,
+            weights=weights,
+            rounding=rounding,
+            backend=backend,
+            max_grad_norm=max_grad_norm,
+            seed=seed,
+            **unknown,
+        )
 
     def rule(self, group: Group) -> Rule:
         return adamw_rule(group["amsgrad"], group["maximize"])

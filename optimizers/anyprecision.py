@@ -12,7 +12,8 @@ from halfstep.ops.rule import Rule
 from halfstep.optimizers.adamw import adamw_rule
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import adam_family as adam
-from halfstep.optimizers.common.options import CHOICES, Group, parse_flag, parse_float_name
+from halfstep.optimizers.common.keywords import Backend, Betas, Moments, Rounding, Weights, describe_options
+from halfstep.optimizers.common.options import CHOICES, Group, moments_name, parse_flag, parse_float_name
 from halfstep.optimizers.registration import register_optimizer
 from halfstep.optimizers.state.recipe import Recipe
 
@@ -31,11 +32,12 @@ class AnyPrecisionAdamWConfig(adam.AdamFamilyConfig):
 
 
 @register_optimizer("anyprecision_adamw", dataclass=AnyPrecisionAdamWConfig)
+@describe_options
 class AnyPrecisionAdamW(FusedOptimizer):
     """AdamW with bf16 moments and, with `use_kahan_summation`, a buffer for what rounding the weight loses.
 
-    The dtypes may be given by name; float16 moments are block-scaled. `options` are those of `FusedOptimizer`,
-    and an explicit `moments` or `weights` wins over the arguments here.
+    The dtypes may be given by name; float16 moments are block-scaled. If `moments` or `weights` is given, it
+    wins over the dtypes and `use_kahan_summation`.
     """
 
     _built_options = (*CHOICES, "use_kahan_summation", *_DTYPE_OPTIONS)
@@ -44,7 +46,7 @@ class AnyPrecisionAdamW(FusedOptimizer):
         self,
         params: Any,
         lr: float | Tensor = 1e-3,
-        betas: Any = (0.9, 0.999),
+        betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         use_kahan_summation: bool = False,
@@ -53,7 +55,13 @@ class AnyPrecisionAdamW(FusedOptimizer):
         compensation_buffer_dtype: torch.dtype | str = torch.bfloat16,
         *,
         amsgrad: bool = False,
-        **options: Any,
+        moments: Moments | None = None,
+        weights: Weights | None = None,
+        rounding: Rounding = "stochastic",
+        backend: Backend = "auto",
+        max_grad_norm: float | None = None,
+        seed: int = 0,
+        **unknown: Any,
     ) -> None:
         defaults = {
             **adam.adam_defaults(lr, betas, eps, weight_decay),
@@ -63,7 +71,17 @@ class AnyPrecisionAdamW(FusedOptimizer):
             "moments": None,
             "weights": None,
         }
-        super().__init__(params, defaults, **options)
+        super().__init__(
+            params,
+            defaults,
+            moments=moments,
+            weights=weights,
+            rounding=rounding,
+            backend=backend,
+            max_grad_norm=max_grad_norm,
+            seed=seed,
+            **unknown,
+        )
 
     def rule(self, group: Group) -> Rule:
         return adamw_rule(group["amsgrad"], False)
@@ -71,6 +89,8 @@ class AnyPrecisionAdamW(FusedOptimizer):
     def _recipe(self, group: Group) -> Recipe:
         rule = self.rule(group)
         momentum, variance, compensation = (parse_float_name(name, group[name]) for name in _DTYPE_OPTIONS)
-        moments = tuple(group["moments"] or (variance if moment.squared else momentum) for moment in rule.moments)
+        moments = tuple(
+            moments_name(group["moments"]) or (variance if moment.squared else momentum) for moment in rule.moments
+        )
         weights = group["weights"] or ("kahan" if group["use_kahan_summation"] else "native")
         return Recipe(rule, moments, weights, group["rounding"], compensation)

@@ -10,7 +10,9 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from halfstep.errors import ConfigError, UnknownOptionError, describe_unknown
 from halfstep.ops.formats.storage import Storage
@@ -19,52 +21,50 @@ from halfstep.ops.step.result import StepResult
 from halfstep.ops.step.target import Variant
 from halfstep.ops.tensors.sharding import as_part_of, check_replicas, local_part, placed_like
 from halfstep.optimizers.common import callers
-from halfstep.optimizers.common.options import CHOICES, Group, clip_norm_of, hyper_of, parse_group, parse_option
-from halfstep.optimizers.common.parameters import check_parameters, gradient_dtype, parameters_of
+from halfstep.optimizers.common.keywords import OPTION_DEFAULTS, FusedOptions, describe_options
+from halfstep.optimizers.common.options import (
+    CHOICES,
+    Group,
+    clip_norm_of,
+    hyper_of,
+    moments_name,
+    parse_group,
+    parse_option,
+)
+from halfstep.optimizers.common.parameters import (
+    ParameterFinder,
+    check_new_parameters,
+    full_dtype,
+    gradient_dtype,
+    is_trainable,
+    parameters_of,
+)
 from halfstep.optimizers.planner import Planner, choose_runtime, settle_state
-from halfstep.optimizers.state import saved as saved_state
+from halfstep.optimizers.state import export, loading, saved
 from halfstep.optimizers.state.convert import State, read_moment, write_moment
-from halfstep.optimizers.state.recipe import Recipe, check_weights_option
-
-_OPTIONS = {
-    "moments": "fp32",
-    "weights": "auto",
-    "rounding": "stochastic",
-    "backend": "auto",
-    "max_grad_norm": None,
-    "seed": 0,
-}
+from halfstep.optimizers.state.hooks import load_hooks
+from halfstep.optimizers.state.recipe import Recipe
 
 
+@describe_options
 class FusedOptimizer(Optimizer):
     """Unscales, clips, skips and updates in one step, with the rule that `rule(group)` returns.
 
-    `defaults` are the rule's hyperparameters. The `options` are common to all, and but for `max_grad_norm` may
-    differ between groups:
-
-        moments        "fp32", "bf16", "fp16" or "int8"
-        weights        "auto", "native", "master", "split16", "split8" or "kahan"
-        rounding       "stochastic" or "nearest"
-        backend        "auto", "fused" or "portable"
-        max_grad_norm  clips the norm of all gradients together; None or 0 does not
-        seed           of stochastic rounding; give every replica the same
+    `defaults` are the rule's hyperparameters, and may give any of the `options` another default.
     """
 
     # What a checkpoint does not overrule: its state is converted to these.
     _built_options: ClassVar[tuple[str, ...]] = tuple(CHOICES)
     last_step: StepResult
 
-    def __init__(self, params: Any, defaults: Mapping[str, Any], **options: Any) -> None:
-        known = {**_OPTIONS, **defaults}
+    def __init__(self, params: Any, defaults: Mapping[str, Any], **options: Unpack[FusedOptions]) -> None:
+        known = {**OPTION_DEFAULTS, **defaults}
         for name in options.keys() - known.keys():
             raise UnknownOptionError(describe_unknown(f"{type(self).__name__} option", name, known))
         settings = {name: parse_option(name, options.get(name, default), default) for name, default in known.items()}
-        self._planner = Planner()
+        self._planner, self._finder = Planner(), ParameterFinder()
         self._inside_zero = callers.inside_zero()
-        super().__init__(params, {**settings, **saved_state.BOOKKEEPING})
-        for weights in {self._recipe(group).weights for group in self.param_groups} if not self._inside_zero else ():
-            alike = [group for group in self.param_groups if self._recipe(group).weights == weights]
-            check_weights_option(weights, parameters_of(alike))
+        super().__init__(params, {**settings, **saved.BOOKKEEPING})
         device = next((param.device for param in parameters_of(self.param_groups)), torch.device("cpu"))
         self.last_step = StepResult.unmeasured(device)
 
@@ -81,10 +81,10 @@ class FusedOptimizer(Optimizer):
         first = len(parameters_of(self.param_groups))
         super().add_param_group(param_group)
         try:
-            check_parameters(self.param_groups, dict(enumerate(param_group["params"], start=first)))
+            trainable = check_new_parameters(self.param_groups, first)
             recipe = self._recipe(param_group)
             hyper_of(param_group, recipe.rule)
-            for param in param_group["params"]:
+            for param in trainable:
                 recipe.storage_for(param)
             if self.max_grad_norm and self._inside_zero:
                 raise callers.zero_refusal("max_grad_norm")
@@ -144,29 +144,33 @@ class FusedOptimizer(Optimizer):
         for _, param, _, recipe in self._trained():
             local = local_part(param)
             tensors = recipe.storage_for(param).tensors(local.shape).values()
-            total += 2 * local.nbytes + sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors)
+            total += local.nbytes + local.numel() * gradient_dtype(param).itemsize
+            total += sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors)
             count += local.numel()
         return total / max(count, 1)
 
     @torch.no_grad()
     def full_precision(self, param: Tensor) -> Tensor:
         """A copy of the weight in fp32, low bits included."""
-        state, storage = self._state_of(param, create=False)
         weight = local_part(param).detach()
-        if state and storage.weight.key:
-            weight = storage.weight.decode(weight, local_part(state[storage.weight.key]))
-        return as_part_of(weight.to(torch.promote_types(param.dtype, torch.float32), copy=True), param, param.shape)
+        if settled := self._state_of(param, create=False):
+            state, storage = settled
+            if storage.weight.key:
+                weight = storage.weight.decode(weight, local_part(state[storage.weight.key]))
+        return as_part_of(weight.to(full_dtype(param), copy=True), param, param.shape)
 
     @torch.no_grad()
     def set_full_precision(self, param: Tensor, value: Tensor) -> None:
         """Sets the weight, and its low bits as far as the format has room for them."""
         if value.shape != param.shape:
             raise ValueError(f"Expected a value of shape {tuple(param.shape)}, not {tuple(value.shape)}.")
-        state, storage = self._state_of(param, create=param.requires_grad)
-        wide = local_part(placed_like(value, param)).to(param.device, torch.promote_types(param.dtype, torch.float32))
-        weight, extra = storage.weight.encode(wide)
-        if state and storage.weight.key:
-            local_part(state[storage.weight.key]).copy_(extra)
+        settled = self._state_of(param, create=param.requires_grad)
+        weight = local_part(placed_like(value, param)).to(param.device, full_dtype(param))
+        if settled:
+            state, storage = settled
+            weight, extra = storage.weight.encode(weight)
+            if storage.weight.key:
+                local_part(state[storage.weight.key]).copy_(extra)
         local_part(param).copy_(weight)
 
     @torch.no_grad()
@@ -193,59 +197,36 @@ class FusedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         # Before the users' own hooks, which may restructure the result.
-        with self.register_state_dict_post_hook(lambda _, state_dict: saved_state.stamp(state_dict), prepend=True):
+        with self.register_state_dict_post_hook(saved.stamp, prepend=True):
             return super().state_dict()
 
-    @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads halfstep's state in any format, or that of torch, fairseq, Jukebox, AnyPrecision or apex.
 
         The state is converted to this optimizer's formats. If `weights` differs, load the model first.
         """
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = hook(self, shallow := dict(state_dict)) or shallow
-        saved_state.check_outline(state_dict, self.param_groups)
-        groups = [
-            saved_state.merged_group(saved, current, self.defaults, self._built_options)
-            for saved, current in zip(state_dict["param_groups"], self.param_groups, strict=True)
-        ]
-        clip_norm_of(groups)
-        state = saved_state.loaded_state(state_dict, groups, list(map(self._recipe, groups)))
-        saved_state.adopt_groups(self.param_groups, groups)
-        self.state.clear()
-        self.state.update(state)
-        self._planner = Planner()
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
+        with load_hooks(self, state_dict) as state_dict:
+            loading.load(self, state_dict)
+            self._planner = Planner()
 
-    @torch.no_grad()
     def export_state_dict(self) -> dict[str, Any]:
         """The moments in fp32, as `torch.optim.AdamW` loads them. `full_precision` has the weights' low bits."""
-        ours = {"params", *_OPTIONS, *self._built_options, *saved_state.BOOKKEEPING}
-        states: dict[int, State] = {}
-        groups, first = [], 0
-        for group in self.param_groups:
-            recipe, indices = self._recipe(group), range(first, first + len(group["params"]))
-            for index, param in zip(indices, group["params"], strict=True):
-                if self.state.get(param):
-                    state = settle_state(self.state, self.param_groups, index, param, recipe)
-                    states[index] = saved_state.torch_state(state, param, recipe)
-            groups.append({**{key: value for key, value in group.items() if key not in ours}, "params": list(indices)})
-            first = indices.stop
-        return {"state": states, "param_groups": groups}
+        return export.torch_state_dict(self)
 
     def __getstate__(self) -> dict[str, Any]:
         # torch keeps only the defaults, state and groups. A scheduler's wrapper of `step` is bound to the original.
         return {
             name: value
             for name, value in vars(self).items()
-            if name not in ("step", "_planner") and not name.startswith("_optimizer_")
+            if name not in ("step", "_planner", "_finder") and not name.startswith("_optimizer_")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if not any("differentiable" in group for group in self.param_groups):
+            del self.defaults["differentiable"]  # torch has just added it, and new groups would inherit it
         self.state = defaultdict(dict, self.state)
-        self._planner = Planner()
+        self._planner, self._finder = Planner(), ParameterFinder()
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -253,7 +234,7 @@ class FusedOptimizer(Optimizer):
 
     def _recipe(self, group: Group) -> Recipe:
         rule = self.rule(group)
-        return Recipe(rule, (group["moments"],) * len(rule.moments), group["weights"], group["rounding"])
+        return Recipe(rule, (moments_name(group["moments"]),) * len(rule.moments), group["weights"], group["rounding"])
 
     def _members(self) -> Iterator[tuple[int, Tensor, Group, Recipe]]:
         index = 0
@@ -264,17 +245,17 @@ class FusedOptimizer(Optimizer):
                 index += 1
 
     def _trained(self) -> Iterator[tuple[int, Tensor, Group, Recipe]]:
-        return (m for m in self._members() if m[1].requires_grad or m[1].grad is not None or self.state.get(m[1]))
+        return (m for m in self._members() if is_trainable(m[1]) or (self.state.get(m[1]) and not is_lazy(m[1])))
 
     @torch.no_grad()
     def _make_state(self) -> None:
         for index, param, _, recipe in self._trained():
             settle_state(self.state, self.param_groups, index, param, recipe)
 
-    def _state_of(self, param: Tensor, create: bool) -> tuple[State | None, Storage]:
-        for index, member, _, recipe in self._members():
-            if member is param:
-                wanted = create or self.state.get(param)
-                state = settle_state(self.state, self.param_groups, index, param, recipe) if wanted else None
-                return state, recipe.storage_for(param)
-        raise ValueError(f"This tensor of shape {tuple(param.shape)} is not one of the optimizer's parameters.")
+    def _state_of(self, param: Tensor, create: bool) -> tuple[State, Storage] | None:
+        """None if the parameter has no state, unless `create`."""
+        index, group = self._finder.find(self.param_groups, param)
+        if is_lazy(param) or not (create or self.state.get(param)):
+            return None
+        recipe = self._recipe(group)
+        return settle_state(self.state, self.param_groups, index, param, recipe), recipe.storage_for(param)

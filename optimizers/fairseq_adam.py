@@ -13,6 +13,7 @@ from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import adam_family as adam
+from halfstep.optimizers.common.keywords import Backend, Betas, Moments, Rounding, Weights, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
 
@@ -45,26 +46,42 @@ class PortableAdamConfig(_PresetConfig):
 @register_optimizer("legacy_adam", dataclass=PortableAdamConfig)
 @register_optimizer("fused_adam", dataclass=FusedAdamConfig)
 @register_optimizer("adam", dataclass=FairseqAdamConfig)
+@describe_options
 class FairseqAdam(FusedOptimizer):
     """Adam with decoupled decay, in which eps is added before the bias correction:
 
-        p <- p (1 - lr wd) - a m / (sqrt(v) + eps)        a = lr sqrt(1 - b2^t) / (1 - b1^t)
-
-    `options` are those of `FusedOptimizer`.
+    p <- p (1 - lr wd) - a m / (sqrt(v) + eps)        a = lr sqrt(1 - b2^t) / (1 - b1^t)
     """
 
     def __init__(
         self,
         params: Any,
         lr: float | Tensor = 1e-3,
-        betas: Any = (0.9, 0.999),
+        betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         amsgrad: bool = False,
-        **options: Any,
+        *,
+        moments: Moments = "fp32",
+        weights: Weights = "auto",
+        rounding: Rounding = "stochastic",
+        backend: Backend = "auto",
+        max_grad_norm: float | None = None,
+        seed: int = 0,
+        **unknown: Any,
     ) -> None:
         defaults = {**adam.adam_defaults(lr, betas, eps, weight_decay), "amsgrad": parse_flag("amsgrad", amsgrad)}
-        super().__init__(params, defaults, **options)
+        super().__init__(
+            params,
+            defaults,
+            moments=moments,
+            weights=weights,
+            rounding=rounding,
+            backend=backend,
+            max_grad_norm=max_grad_norm,
+            seed=seed,
+            **unknown,
+        )
 
     def rule(self, group: Group) -> Rule:
         return _rule(group["amsgrad"])

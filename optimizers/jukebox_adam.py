@@ -12,6 +12,7 @@ from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import adam_family as adam
+from halfstep.optimizers.common.keywords import Backend, Betas, Moments, Rounding, Weights, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
 
@@ -23,29 +24,47 @@ class JukeboxAdamConfig(adam.AdamFamilyConfig):
 
 
 @register_optimizer("jukebox_adam", dataclass=JukeboxAdamConfig)
+@describe_options
 class JukeboxAdam(FusedOptimizer):
     """Adam whose decay is scaled by the bias correction too:
 
         p <- p - a (m / d + wd p)        a = lr sqrt(1 - b2^t) / (1 - b1^t)        d = sqrt(v) + eps
 
-    `eps_inside_sqrt` makes d = sqrt(v + eps). `options` are those of `FusedOptimizer`.
+    `eps_inside_sqrt` makes d = sqrt(v + eps).
     """
 
     def __init__(
         self,
         params: Any,
         lr: float | Tensor = 1e-3,
-        betas: Any = (0.9, 0.999),
+        betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         bias_correction: bool = True,
         eps_inside_sqrt: bool = False,
-        **options: Any,
+        *,
+        moments: Moments = "fp32",
+        weights: Weights = "auto",
+        rounding: Rounding = "stochastic",
+        backend: Backend = "auto",
+        max_grad_norm: float | None = None,
+        seed: int = 0,
+        **unknown: Any,
     ) -> None:
         defaults = adam.adam_defaults(lr, betas, eps, weight_decay)
         defaults["bias_correction"] = parse_flag("bias_correction", bias_correction)
         defaults["eps_inside_sqrt"] = parse_flag("eps_inside_sqrt", eps_inside_sqrt)
-        super().__init__(params, defaults, **options)
+        super().__init__(
+            params,
+            defaults,
+            moments=moments,
+            weights=weights,
+            rounding=rounding,
+            backend=backend,
+            max_grad_norm=max_grad_norm,
+            seed=seed,
+            **unknown,
+        )
 
     def rule(self, group: Group) -> Rule:
         return _rule(group["bias_correction"], group["eps_inside_sqrt"])

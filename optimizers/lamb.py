@@ -12,6 +12,7 @@ from halfstep.ops import rule as rules
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import adam_family as adam
+from halfstep.optimizers.common.keywords import Backend, Betas, Moments, Rounding, Weights, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
 
@@ -29,20 +30,21 @@ class LAMBConfig(adam.AdamFamilyConfig):
 
 
 @register_optimizer("lamb", dataclass=LAMBConfig)
+@describe_options
 class LAMB(FusedOptimizer):
     """Adam's direction, scaled for each tensor to the size of its weights:
 
         u = (m / c1) / (sqrt(v / c2) + eps) + wd p        p <- p - lr u |p| / |u|        c = 1 - b^t
 
     The ratio is 1 if either norm is zero, and also where wd is zero, unless `use_nvlamb`. Without `adam_w_mode`,
-    wd p is added to the gradient instead. `options` are those of `FusedOptimizer`.
+    wd p is added to the gradient instead.
     """
 
     def __init__(
         self,
         params: Any,
         lr: float | Tensor = 1e-3,
-        betas: Any = (0.9, 0.999),
+        betas: Betas = (0.9, 0.999),
         eps: float = 1e-6,
         weight_decay: float = 0.01,
         bias_correction: bool = True,
@@ -50,12 +52,28 @@ class LAMB(FusedOptimizer):
         grad_averaging: bool = True,
         use_nvlamb: bool = False,
         max_grad_norm: float | None = 1.0,
-        **options: Any,
+        *,
+        moments: Moments = "fp32",
+        weights: Weights = "auto",
+        rounding: Rounding = "stochastic",
+        backend: Backend = "auto",
+        seed: int = 0,
+        **unknown: Any,
     ) -> None:
         values = (bias_correction, adam_w_mode, grad_averaging, use_nvlamb)
         flags = {name: parse_flag(name, value) for name, value in zip(_FLAGS, values, strict=True)}
         defaults = {**adam.adam_defaults(lr, betas, eps, weight_decay), **flags}
-        super().__init__(params, defaults, max_grad_norm=max_grad_norm, **options)
+        super().__init__(
+            params,
+            defaults,
+            moments=moments,
+            weights=weights,
+            rounding=rounding,
+            backend=backend,
+            max_grad_norm=max_grad_norm,
+            seed=seed,
+            **unknown,
+        )
 
     def rule(self, group: Group) -> Rule:
         return _RULE

@@ -68,7 +68,10 @@ def refuse_flat_shards(groups: Sequence[dict[str, Any]]) -> None:
 
 def inside_state_initialisation() -> bool:
     """Whether this is the step that torch.distributed.checkpoint fakes to make the state exist. It must not count."""
-    return any(frame.f_code.co_name == "_init_optim_state" for frame in _stack())
+    module = sys.modules.get("torch.distributed.checkpoint.state_dict")
+    return module is not None and any(
+        frame.f_code.co_name == "_init_optim_state" and frame.f_globals is vars(module) for frame in _stack()
+    )
 
 
 def _stack() -> Iterator[FrameType]:

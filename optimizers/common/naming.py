@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from torch.nn.parameter import is_lazy
+
 
 def describe_parameter(param_groups: Sequence[dict[str, Any]], index: int) -> str:
     """The parameter at this position among all groups: by name, if the optimizer was given `named_parameters()`."""
     for number, group in enumerate(param_groups):
         if index < len(group["params"]):
             name = repr(group["param_names"][index]) if "param_names" in group else f"{index} of group {number}"
-            return f"parameter {name} (shape {tuple(group['params'][index].shape)})"
+            param = group["params"][index]
+            return f"parameter {name}" if is_lazy(param) else f"parameter {name} (shape {tuple(param.shape)})"
         index -= len(group["params"])
     raise IndexError("The optimizer has no such parameter.")

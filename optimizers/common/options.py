@@ -5,24 +5,25 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from halfstep.errors import ConfigError, UnknownOptionError, describe_unknown
-from halfstep.ops.backends import BACKENDS
 from halfstep.ops.rule import Hyper, Rule
+from halfstep.optimizers.common import keywords
 
 Group = dict[str, Any]
 
 CHOICES = {
-    "moments": ("fp32", "bf16", "fp16", "int8"),
-    "weights": ("auto", "native", "master", "split16", "split8", "kahan"),
-    "rounding": ("stochastic", "nearest"),
-    "backend": BACKENDS,
+    "moments": get_args(keywords.MomentsName),
+    "weights": get_args(keywords.Weights),
+    "rounding": get_args(keywords.Rounding),
+    "backend": get_args(keywords.Backend),
 }
 FLOAT_NAMES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MOMENT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "int8": "int8"}
 _BETA_POSITIONS = {"beta1": 0, "beta2": 1}
 # A schedule that ends at zero may miss it by a rounding error.
 _LR_SLACK = 1e-12
@@ -42,6 +43,8 @@ def parse_option(name: str, value: Any, default: Any = None) -> Any:
         return _parse_betas(value, len(default) if isinstance(default, tuple) else None)
     if name in ("eps", "weight_decay") or (name == "max_grad_norm" and value is not None):
         return _in_range(name, value, limit=math.inf, closed=name == "max_grad_norm")
+    if name == "moments":
+        value = moments_name(value)
     if name in CHOICES and value not in CHOICES[name] and not (value is None and default is None):
         raise ConfigError(describe_unknown(name, value, CHOICES[name]))
     if isinstance(value, torch.dtype):
@@ -49,6 +52,11 @@ def parse_option(name: str, value: Any, default: Any = None) -> Any:
     if name == "seed" and (not isinstance(value, int) or isinstance(value, bool)):
         raise ConfigError(f"seed must be an integer, not {value!r}.")
     return parse_flag(name, value) if isinstance(default, bool) else value
+
+
+def moments_name(value: Any) -> Any:
+    """The name of the format for a dtype, or for a dtype's name. Anything else is left for `parse_option` to judge."""
+    return _MOMENT_DTYPES.get(str(value).removeprefix("torch."), value)
 
 
 def parse_flag(name: str, value: Any) -> bool:
@@ -92,7 +100,8 @@ def clip_norm_of(groups: Iterable[Group]) -> float | None:
 
 def _parse_lr(value: Any) -> float | Tensor:
     if not isinstance(value, Tensor):
-        return _in_range("lr", value, limit=math.inf)
+        lr = _number("lr", value)
+        return lr if -_LR_SLACK < lr < 0 else _in_range("lr", value, limit=math.inf)
     if value.numel() != 1:
         raise ConfigError(f"A tensor lr must have one element, not {value.numel()}.")
     if value.is_cpu and not -_LR_SLACK < value.item() < math.inf:  # any other would have to be waited for
@@ -100,11 +109,17 @@ def _parse_lr(value: Any) -> float | Tensor:
     return value
 
 
-def _parse_betas(value: Any, count: int | None) -> tuple[float, ...]:
+def _parse_betas(value: Any, count: int | None) -> tuple[float | Tensor, ...]:
     items = value.strip().strip("()[]").rstrip(", ").split(",") if isinstance(value, str) else value
     if not isinstance(items, Collection) or len(items) != (count or len(items)):
         raise ConfigError(f"betas must be {count or 'a list of'} numbers, such as (0.9, 0.999), not {value!r}.")
-    return tuple(_in_range(f"betas[{position}]", item, limit=1) for position, item in enumerate(items))
+    return tuple(_parse_beta(f"betas[{position}]", item) for position, item in enumerate(items))
+
+
+def _parse_beta(name: str, value: Any) -> float | Tensor:
+    """A tensor stays one, because its owner may schedule it in place."""
+    number = _in_range(name, value, limit=1)
+    return value if isinstance(value, Tensor) and not value.requires_grad else number
 
 
 def _in_range(name: str, value: Any, limit: float, closed: bool = False) -> float:
@@ -118,7 +133,7 @@ def _in_range(name: str, value: Any, limit: float, closed: bool = False) -> floa
 def _number(name: str, value: Any) -> float:
     try:
         return float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RuntimeError):
         raise ConfigError(f"{name} must be a number, not {value!r}.") from None
 
 

@@ -1,4 +1,4 @@
-"""Refuses the parameters and gradients that no backend could update correctly, before anything changes."""
+"""An optimizer's parameters: finding them, and refusing those that no backend could update correctly."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from halfstep.errors import ConfigError
 from halfstep.ops.kernels.abi import DTYPE_CODES
@@ -28,6 +29,47 @@ def parameters_of(groups: Sequence[Group]) -> list[Tensor]:
 
 def gradient_dtype(param: Tensor) -> torch.dtype:
     return getattr(param, "grad_dtype", None) or param.dtype
+
+
+def full_dtype(param: Tensor) -> torch.dtype:
+    """The dtype that holds the weight with its low bits."""
+    return param.dtype if param.dtype == torch.float64 or param.is_complex() else torch.float32
+
+
+def is_trainable(param: Tensor) -> bool:
+    """Whether a step could update it. A lazy module's parameter counts once it has a shape."""
+    return not is_lazy(param) and (param.requires_grad or param.grad is not None)
+
+
+class ParameterFinder:
+    """Finds a parameter's group in constant time, and searches again when someone has edited the groups."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, tuple[int, int, int]] = {}
+
+    def find(self, groups: Sequence[Group], param: Tensor) -> tuple[int, Group]:
+        """Its position among all parameters when it was last searched for, and its group."""
+        if not self._knows(groups, param):
+            places = [(n, at, p) for n, group in enumerate(groups) for at, p in enumerate(group["params"])]
+            self._places = {id(p): (index, n, at) for index, (n, at, p) in enumerate(places)}
+        if id(param) not in self._places:
+            raise ValueError(f"This tensor of shape {tuple(param.shape)} is not one of the optimizer's parameters.")
+        index, number, _ = self._places[id(param)]
+        return index, groups[number]
+
+    def _knows(self, groups: Sequence[Group], param: Tensor) -> bool:
+        try:
+            _, number, position = self._places[id(param)]
+            return groups[number]["params"][position] is param
+        except LookupError:
+            return False
+
+
+def check_new_parameters(groups: Sequence[Group], first: int) -> list[Tensor]:
+    """Checks and returns the last group's trainable parameters. The others are checked if they ever get a gradient."""
+    trainable = {index: param for index, param in enumerate(groups[-1]["params"], first) if is_trainable(param)}
+    check_parameters(groups, trainable)
+    return list(trainable.values())
 
 
 def check_parameters(groups: Sequence[Group], params: Mapping[int, Tensor]) -> None:

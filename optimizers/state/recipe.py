@@ -39,13 +39,6 @@ class Recipe:
         return _storage(self, param.dtype, param.device.type == "xla", _can_scale(param))
 
 
-def check_weights_option(weights: str, params: list[Tensor]) -> None:
-    """fp32 parameters among bf16 ones need no low bits, but split weights on a model without bf16 are a mistake."""
-    dtypes = {param.dtype for param in params}
-    if weights in _LOW_BITS and dtypes and torch.bfloat16 not in dtypes:
-        raise _split_needs_bf16(weights, ", ".join(sorted(map(str, dtypes))))
-
-
 def _can_scale(param: Tensor) -> bool:
     rows, length = rows_of(param.shape)
     if param.dim() < 2:

@@ -231,7 +231,7 @@ def test_a_real_sweep_is_reported(sweep, monkeypatch):
     cli.main()
 
     text = sweep.report(draw=True)
-    assert sweep.column("status") == ["finished", "diverged", "refused", "refused"] * 2
+    assert sweep.column("status") == ["finished", "diverged"] * 3 + ["refused"] * 2
     full, half = (json.loads((sweep.folder / job / "summary.json").read_text())["valid_loss"] for job in "04")
     assert sweep.numbers("gap")[4] == half - full
     for name in "loss", "loss_scale", "memory":

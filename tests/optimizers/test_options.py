@@ -1,17 +1,22 @@
 """Options as people type them, and the registry."""
 
+import inspect
 import io
 from dataclasses import dataclass
 
+import jsonargparse
 import pytest
 import torch
 from omegaconf import OmegaConf
 
 import halfstep
 from halfstep.optimizers import OPTIMIZERS, registration
+from halfstep.optimizers.common.keywords import OPTION_DEFAULTS
 from halfstep.optimizers.fairseq_adam import FairseqAdamConfig
 from halfstep.registry import Registry
 from reference import noise, take_steps
+
+CLASSES = list(dict.fromkeys(OPTIMIZERS[name].cls for name in OPTIMIZERS.names()))
 
 
 def params(dtype=torch.float32):
@@ -42,6 +47,79 @@ def test_a_tensor_lr_stays_a_tensor_and_is_read_at_each_step(dtype, backend):
     assert optimizer.param_groups[0]["lr"] is lr and lr == 0.125
 
 
+def test_tensor_betas_are_read_at_each_step_and_survive_loading(backend):
+    param, beta = backend.param([1.0]), torch.tensor(0.9)
+    optimizer = halfstep.AdamW([param], betas=(beta, torch.tensor(0.99)), backend=backend.option)
+    beta.fill_(0.5)
+    param.grad = backend.tensor([1.0])
+    optimizer.step()
+    assert optimizer.state[param]["exp_avg"].item() == 0.5
+    optimizer.load_state_dict(halfstep.AdamW(params(), betas=(0.25, 0.5)).state_dict())
+    assert optimizer.param_groups[0]["betas"][0] is beta and beta == 0.25
+
+
+def test_an_lr_that_misses_zero_by_a_rounding_error_steps_saves_and_loads():
+    optimizer, fresh = halfstep.AdamW(params()), halfstep.AdamW(params())
+    optimizer.param_groups[0]["lr"] = -1e-20
+    take_steps(optimizer, (1,))
+    fresh.load_state_dict(optimizer.state_dict())
+    assert fresh.param_groups[0]["lr"] == -1e-20
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+def test_every_option_is_a_typed_and_described_keyword(cls):
+    parameters = inspect.signature(cls).parameters
+    for name in OPTION_DEFAULTS:
+        assert parameters[name].annotation is not inspect.Parameter.empty and f"{name}: " in cls.__doc__
+    options = {"moments": "int8", "weights": "kahan", "rounding": "nearest", "backend": "portable", "seed": 3}
+    matrices = [torch.zeros(2, 2, requires_grad=True)]
+    optimizer = cls(matrices, max_grad_norm=2.0, **options)
+    assert options.items() <= optimizer.defaults.items() and optimizer.max_grad_norm == 2.0
+    with pytest.raises(TypeError, match="Did you mean 'moments'"):
+        cls(matrices, momnets="int8")
+
+
+class PassesOptionsOn(halfstep.FusedOptimizer):
+    def __init__(self, params, lr: float = 0.1, **options):
+        super().__init__(params, {"lr": lr, "moments": "bf16", "max_grad_norm": 1.0}, **options)
+
+    def rule(self, group):
+        return halfstep.Rule((), (), lambda h, step, weight, grad, moments: -h.lr * grad)
+
+
+def test_a_subclass_may_pass_options_on_and_change_their_defaults():
+    assert PassesOptionsOn(params()).defaults["moments"] == "bf16"
+    optimizer = PassesOptionsOn(params(), moments="fp32", max_grad_norm=None)
+    assert optimizer.defaults["moments"] == "fp32" and optimizer.max_grad_norm is None
+
+
+@pytest.mark.parametrize("cls", [*CLASSES, PassesOptionsOn])
+def test_lightnings_parser_sees_the_options(cls):
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_subclass_arguments(torch.optim.Optimizer, "optimizer", skip={"params"})
+    typed = [f"--optimizer={cls.__module__}.{cls.__name__}", "--optimizer.moments=int8", "--optimizer.lr=0.5"]
+    arguments = parser.parse_args(typed).optimizer.init_args.as_dict()
+    group = cls([torch.zeros(2, 2, requires_grad=True)], **arguments).param_groups[0]
+    assert (group["moments"], group["lr"]) == ("int8", 0.5)
+
+
+@pytest.mark.parametrize("cls", [halfstep.AdamW, halfstep.AnyPrecisionAdamW])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8])
+def test_moments_may_be_a_dtype(dtype, cls):
+    weights = [torch.zeros(64, 64, requires_grad=True)]
+    name = next(name for name in OPTIMIZERS.names() if OPTIMIZERS[name].cls is cls)
+    edited = cls(weights, backend="portable")
+    edited.param_groups[0]["moments"] = dtype
+    for optimizer in (
+        cls(weights, moments=dtype, backend="portable"),
+        cls([{"params": weights, "moments": str(dtype)}], backend="portable"),
+        halfstep.build_optimizer(name, weights, moments=dtype, backend="portable"),
+        edited,
+    ):
+        optimizer.prepare()
+        assert optimizer.state[weights[0]]["exp_avg"].dtype == dtype
+
+
 def test_groups_that_share_a_tensor_lr_load_their_own_rates():
     optimizer = halfstep.AdamW([{"params": params()} for _ in range(2)], lr=torch.tensor(1.0))
     optimizer.load_state_dict(halfstep.AdamW([{"params": params(), "lr": lr} for lr in (0.5, 0.25)]).state_dict())
@@ -63,13 +141,15 @@ def test_groups_that_share_a_tensor_lr_load_their_own_rates():
         ({"weight_decay": float("inf")}, "weight_decay must be"),
         ({"max_grad_norm": -1}, "max_grad_norm must be"),
         ({"amsgrad": "false"}, "amsgrad must be True or False"),
-        ({"moments": "fp8"}, "Choose from: bf16, fp16, fp32, int8"),
+        ({"moments": "fp8"}, "Choose from: bf16, fp16, fp32, .*int8"),
         ({"moments": None}, "Unknown moments"),
         ({"weights": "kahn"}, "Did you mean 'kahan'"),
         ({"rounding": "up"}, "nearest, stochastic"),
         ({"backend": "cuda"}, "auto, fused, portable"),
         ({"weight_decy": 0.1}, "Did you mean 'weight_decay'"),
-        ({"weights": "split16"}, "extends bfloat16 parameters, not torch.float32"),
+        ({"moments": torch.float64}, "Unknown moments torch.float64"),
+        ({"betas": (torch.tensor(1.0), 0.9)}, r"betas\[0\] must be"),
+        ({"betas": (torch.zeros(2), 0.9)}, r"betas\[0\] must be a number"),
     ],
     ids=str,
 )
@@ -81,7 +161,7 @@ def test_a_bad_option_is_refused_with_the_choices(options, message, where):
         )
 
 
-@pytest.mark.parametrize("change", [{"lr": float("nan")}, {"betas": (1.0, 0.9)}, {"eps": -1.0}, {"moments": "int4"}])
+@pytest.mark.parametrize("change", [{"lr": float("nan")}, {"betas": (1.0, 0.9)}, {"eps": -1.0}, {"moments": "int3"}])
 def test_a_bad_value_written_later_stops_the_step(change):
     optimizer = halfstep.AdamW(weights := params())
     optimizer.param_groups[0].update(change)

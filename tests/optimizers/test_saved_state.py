@@ -157,6 +157,31 @@ def test_a_copy_is_independent_and_keeps_its_options(duplicate, backend):
     assert snapshot(original) == snapshot(twin)
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))])
+def test_a_copy_loads_state_and_adds_groups_like_the_original(duplicate):
+    original = trained()
+    twin = duplicate(build(params_of(original)))
+    twin.load_state_dict(original.state_dict())
+    assert snapshot(twin) == snapshot(original) and twin.defaults == original.defaults
+
+
+def test_entries_that_belong_to_no_parameter_are_saved_and_loaded():
+    source, target = trained(), build()
+    extras = {"counter": 1, "history": {"losses": [2.0], "step": 3}}
+    source.state.update(extras)
+    take_steps(source, (3,))
+    target.load_state_dict(through_a_file(source))
+    assert {key: target.state[key] for key in extras} == extras and state_bytes(target) == state_bytes(source)
+
+
+def test_bytes_per_param_counts_gradients_in_their_own_dtype():
+    optimizer = build([torch.zeros(128, 128, dtype=torch.bfloat16)], moments="int8", weights="split8")
+    if not hasattr(torch.Tensor, "grad_dtype"):
+        pytest.skip("this torch has no grad_dtype")
+    params_of(optimizer)[0].grad_dtype = torch.float32
+    assert optimizer.bytes_per_param() == 9.0625
+
+
 def test_loading_shares_no_memory():
     source = trained()
     target, before = build(params_of(source)), snapshot(source)
@@ -225,3 +250,11 @@ def test_state_and_checkpoint_take_the_promised_bytes(cls, dtype, options, cost)
     state = (cost - 2 * dtype.itemsize) * 512 * 1024
     assert state_bytes(optimizer) == state + 8
     assert len(serialised(optimizer.state_dict())) < state + 5000
+
+
+def test_only_torchs_own_fake_step_is_taken_for_one():
+    def _init_optim_state(optimizer):
+        take_steps(optimizer, (1,))
+
+    _init_optim_state(optimizer := build())
+    assert optimizer.state[params_of(optimizer)[0]]["step"] == 1

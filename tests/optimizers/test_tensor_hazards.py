@@ -240,8 +240,10 @@ def test_float64_is_updated_in_float64():
 )
 def test_a_bad_parameter_is_refused_by_name(bad, cause):
     good = torch.zeros(3)
+    bad = good if bad is None else bad.detach()
+    good.grad, bad.grad = torch.ones(3), torch.zeros_like(bad)
     with pytest.raises(halfstep.ConfigError, match=f"'head.weight'.*{cause}"):
-        halfstep.AdamW([("body.weight", good), ("head.weight", good if bad is None else bad)])
+        halfstep.AdamW([("body.weight", good), ("head.weight", bad)])
 
 
 def test_a_sparse_gradient_is_refused_before_anything_changes(backend):
