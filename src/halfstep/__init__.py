@@ -6,6 +6,9 @@ from halfstep.comm.ddp import register_16bit_hook
 from halfstep.comm.flat import flat_collective, flatten, scale_tensors, unflatten
 from halfstep.comm.reducer import GradReducer
 from halfstep.errors import ConfigError
+from halfstep.integrations.casting import cast_model
+from halfstep.integrations.full_precision import full_precision_state_dict, load_full_precision
+from halfstep.integrations.groups import parameter_groups
 from halfstep.ops.errors import KernelError
 from halfstep.ops.rule import Moment, Rule
 from halfstep.optimizers import (
@@ -48,10 +51,14 @@ __all__ = [
     "TaskConfig",
     "build_optimizer",
     "build_scaler",
+    "cast_model",
     "check_optimizer",
     "flat_collective",
     "flatten",
+    "full_precision_state_dict",
+    "load_full_precision",
     "load_plugins",
+    "parameter_groups",
     "read_text",
     "register_16bit_hook",
     "register_optimizer",

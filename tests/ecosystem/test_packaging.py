@@ -43,7 +43,7 @@ def test_comm_does_not_shadow_the_package_that_jupyter_needs(tmp_path):
     assert run(sys.executable, "-c", "import comm", cwd=CHECKOUT, PYTHONPATH=tmp_path) == "from Jupyter\n"
 
 
-def test_every_folder_of_source_has_its_symlink():
+def test_every_folder_of_source_has_its_symlink_and_its_package_dir():
     folders = {
         folder.name
         for folder in CHECKOUT.iterdir()
@@ -52,6 +52,8 @@ def test_every_folder_of_source_has_its_symlink():
     }
     links = {link.name: os.readlink(link) for link in PACKAGE.iterdir() if link.is_symlink()}
     assert links == {name: f"../../{name}" for name in folders}
+    places = {"halfstep": "src/halfstep", **{f"halfstep.{name}": name for name in folders}}
+    assert PROJECT["tool"]["setuptools"]["package-dir"] == places
 
 
 def test_every_package_is_listed():
@@ -75,25 +77,69 @@ def set_writable(folder, writable):
             path.chmod(path.stat().st_mode | stat.S_IWUSR if writable else path.stat().st_mode & ~0o222)
 
 
+def checkout_without_symlinks(destination):
+    """As git makes it on Windows: each link is a text file that holds its target."""
+    for link in (clean_copy(CHECKOUT, destination) / "src" / "halfstep").iterdir():
+        if link.is_symlink():
+            target = os.readlink(link)
+            link.unlink()
+            link.write_text(target)
+    return destination
+
+
+def environment_with(requirement, folder):
+    venv.create(folder, symlinks=True)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        folder / "bin" / "python",
+        "install",
+        "--no-deps",
+        *requirement,
+        cwd=folder,
+    )
+    # Dependencies are borrowed. Python reads no .pth file in a borrowed folder, so an editable install stays unseen.
+    (packages,) = folder.glob("lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    return folder
+
+
+def built_wheel(source, *options):
+    run(sys.executable, "-m", "build", *options, cwd=source)
+    (wheel,) = (source / "dist").glob("halfstep-*-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        return wheel, {Path(name): archive.read(name) for name in archive.namelist() if ".dist-info/" not in name}
+
+
+def expected_contents():
+    return {file: (PACKAGE.parent / file).read_bytes() for file in source_files()}
+
+
 @pytest.fixture
 def installed(tmp_path):
     """A read-only venv with the wheel, which `build` makes from the sdist."""
-    source, environment = clean_copy(CHECKOUT, tmp_path / "source"), tmp_path / "environment"
-    run(sys.executable, "-m", "build", "--outdir", "dist", source, cwd=tmp_path)
-    (wheel,) = (tmp_path / "dist").glob("halfstep-*-py3-none-any.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        files = {Path(name) for name in archive.namelist() if ".dist-info/" not in name}
-    assert files == source_files(source / "src" / "halfstep")
-
-    venv.create(environment, symlinks=True)
-    python = environment / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel, cwd=tmp_path)
-    # Dependencies are borrowed. Python reads no .pth file in a borrowed folder, so an editable install stays unseen.
-    (packages,) = environment.glob("lib/python*/site-packages")
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    wheel, contents = built_wheel(clean_copy(CHECKOUT, tmp_path / "source"))
+    assert contents == expected_contents()
+    environment = environment_with([wheel], tmp_path / "environment")
     set_writable(environment, False)
     yield environment
     set_writable(environment, True)
+
+
+@pytest.mark.integration
+def test_a_checkout_without_symlinks_builds_the_same_wheel(tmp_path):
+    assert built_wheel(checkout_without_symlinks(tmp_path / "source"), "--wheel")[1] == expected_contents()
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("checkout", [checkout_without_symlinks, lambda folder: clean_copy(CHECKOUT, folder)])
+def test_an_editable_install_finds_its_configs_and_kernels(checkout, tmp_path):
+    environment = environment_with(["-e", checkout(tmp_path / "source")], tmp_path / "environment")
+    settings = ["common.device=cpu", "optimizer.backend=fused", "hydra.run.dir=run", *TINY]
+    run(environment / "bin" / "halfstep-train", *settings, cwd=tmp_path)
+    assert json.loads((tmp_path / "run" / "summary.json").read_text())["backend"] == "cpu"
 
 
 @pytest.mark.integration
