@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -55,7 +54,7 @@ class LossScaler(ABC):
         self.last_step: StepResult | None = None
         self._device: torch.device | None = None
         self._state = self._as_state(init_scale, {**(counters or {}), "stuck_steps": 0})
-        self._loss_finite: Tensor | None = None
+        self._loss_finite: Tensor | None = None  # only to explain an endless overflow
         self._progress: dict[Optimizer, _Progress] = {}
         self._unscaler = InPlaceUnscaler()
         self._watchdog = Watchdog()
@@ -87,7 +86,8 @@ class LossScaler(ABC):
             raise TypeError(f"scale() takes a tensor, or lists and tuples of tensors, not {type(loss).__name__}.")
         self._settle_on(loss.device)
         finite = local_part(loss.detach()).isfinite().all()
-        # A non-finite loss can have finite gradients. Making them NaN tells the other ranks, with no collective.
+        # A non-finite loss can have finite gradients. Making them NaN skips just the optimizers that the loss reaches,
+        # on every rank and with no collective, and `zero_grad()` drops the batch without a trace.
         factor = torch.where(finite, self.scale_tensor.to(loss.device), math.nan)
         finite = finite.to(self._device)
         self._loss_finite = finite if self._loss_finite is None else self._loss_finite & finite
@@ -115,8 +115,8 @@ class LossScaler(ABC):
             divisor, allowed = torch.full_like(self.scale_tensor, batches), ~unscaled.result.skipped.to(self._device)
 
         if takes_scale(optimizer):
-            optimizer.step(scale=torch.where(allowed, divisor, math.nan))  # type: ignore[call-overload]
-            result: StepResult = optimizer.last_step  # type: ignore[attr-defined]
+            optimizer.step(scale=torch.where(allowed, divisor, math.nan))
+            result = optimizer.last_step
         else:
             result = self._unscale(optimizer, divisor if unscaled is None or batches > 1 else None, allowed)
             step_unless(optimizer, result.skipped)
@@ -195,11 +195,7 @@ class LossScaler(ABC):
 
     def _may_step(self) -> Tensor:
         # Once patience has run out every step is skipped, so the weights do not depend on when the host learns.
-        allowed = self._state["stuck_steps"] < PATIENCE
-        # Among ranks only the gradients decide, since only they are shared: a rank must never skip alone.
-        if self._loss_finite is None or (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-            return allowed
-        return allowed & self._loss_finite
+        return self._state["stuck_steps"] < PATIENCE
 
     def _set_scale(self, scale: float) -> None:
         scale = checked_scale("new_scale", scale)

@@ -4,20 +4,47 @@ from __future__ import annotations
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halfstep.ops.step.result import StepResult
 from halfstep.ops.tensors.sharding import check_replicas, local_part
-from halfstep.optimizers.common.parameters import parameters_of
+from halfstep.optimizers.common.parameters import full_dtype, parameters_of
 
 
-def takes_scale(optimizer: Optimizer) -> bool:
-    """Whether `step(scale=...)` unscales, checks and skips, and reports in `last_step`."""
-    return hasattr(optimizer, "last_step") and _has_scale_argument(type(optimizer).step)
+@runtime_checkable
+class UnscalesItself(Protocol):
+    """`step(scale=...)` unscales, checks and skips, and reports in `last_step`."""
+
+    last_step: StepResult
+
+    def step(self, *, scale: float | Tensor | None = None) -> Any: ...
+
+
+@runtime_checkable
+class KeepsLowBits(Protocol):
+    def full_precision(self, param: Tensor) -> Tensor: ...
+
+    def set_full_precision(self, param: Tensor, value: Tensor) -> None: ...
+
+
+@runtime_checkable
+class ResetsMoments(Protocol):
+    def reset_moments(self) -> None: ...
+
+
+@runtime_checkable
+class AveragesMoments(Protocol):
+    def average_params(self, group: dist.ProcessGroup | None = None) -> None: ...
+
+
+def takes_scale(optimizer: Optimizer) -> TypeGuard[UnscalesItself]:
+    # `isinstance` looks only at names, and every optimizer has a `step`.
+    return _has_scale_argument(type(optimizer).step) and isinstance(optimizer, UnscalesItself)
 
 
 @functools.cache
@@ -44,12 +71,26 @@ def step_unless(optimizer: Optimizer, skipped: Tensor) -> bool:
     return True
 
 
+def read_weight(optimizer: Optimizer, param: Tensor) -> Tensor:
+    """A copy in fp32 or wider, with the low bits if the optimizer keeps any."""
+    weight = optimizer.full_precision(param) if isinstance(optimizer, KeepsLowBits) else param
+    return weight.detach().to(full_dtype(param), copy=True)
+
+
+@torch.no_grad()
+def write_weight(optimizer: Optimizer, param: Tensor, weight: Tensor) -> None:
+    if isinstance(optimizer, KeepsLowBits):
+        optimizer.set_full_precision(param, weight)
+    else:
+        param.copy_(weight)
+
+
 def reset_moments(optimizer: Optimizer) -> None:
     """Forgets the moments and step counts."""
-    if hasattr(optimizer, "reset_moments"):
+    if isinstance(optimizer, ResetsMoments):
         optimizer.reset_moments()
     elif isinstance(optimizer, torch.optim.Adagrad):  # it builds its state only in its constructor
-        for state in optimizer.state.values():
+        for state in filter(None, map(optimizer.state.get, parameters_of(optimizer.param_groups))):
             state["step"].zero_()
             state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
     else:
@@ -59,7 +100,7 @@ def reset_moments(optimizer: Optimizer) -> None:
 @torch.no_grad()
 def average_moments(optimizer: Optimizer, group: dist.ProcessGroup | None) -> None:
     """Averages over ranks the element-wise floating-point state that every rank has."""
-    if hasattr(optimizer, "average_params"):
+    if isinstance(optimizer, AveragesMoments):
         optimizer.average_params(group)
         return
     check_replicas(parameters_of(optimizer.param_groups), group)

@@ -89,6 +89,36 @@ def test_a_non_finite_loss_with_finite_gradients_is_an_overflow(kind):
     assert scaler.get_scale() == 2**15
 
 
+def two_losses(scaler, kind):
+    """As in a GAN: each optimizer has a loss of its own, and the first is NaN."""
+    params = [torch.ones(2, requires_grad=True) for _ in range(2)]
+    optimizers = [OPTIMIZERS[kind]([param]) for param in params]
+    for param, optimizer, factor in zip(params, optimizers, (math.nan, 1.0), strict=True):
+        scaler.scale(param.sum() * factor).backward()
+        scaler.step(optimizer)
+    return params
+
+
+def dropped_batch(scaler, kind):
+    param = torch.ones(2, requires_grad=True)
+    optimizer = OPTIMIZERS[kind]([param])
+    for factor in math.nan, 1.0:
+        optimizer.zero_grad()
+        scaler.scale(param.sum() * factor).backward()
+    scaler.step(optimizer)
+    return [param]
+
+
+@every_optimizer
+@pytest.mark.parametrize("run", [two_losses, dropped_batch])
+def test_a_non_finite_loss_skips_what_torchs_scaler_skips(run, kind):
+    ours, theirs = halfstep.build_scaler("dynamic"), torch.amp.GradScaler("cpu")
+    torch.testing.assert_close(weights := run(ours, kind), run(theirs, "torch"))
+    ours.update()
+    theirs.update()
+    assert ours.get_scale() == theirs.get_scale() and weights[-1].lt(1).all()
+
+
 @every_optimizer
 def test_clipping_by_value_cannot_hide_an_overflow(kind):
     param = torch.ones(2, requires_grad=True)
