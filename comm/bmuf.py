@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from halfstep.comm.flat import flat_collective, plan_buckets
 from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import is_sharded
-from halfstep.optimizers.common.any_optimizer import average_moments, reset_moments
-from halfstep.optimizers.common.parameters import parameters_of
+from halfstep.optimizers.common.any_optimizer import average_moments, read_weight, reset_moments, write_weight
+from halfstep.optimizers.common.parameters import full_dtype, parameters_of
 
 STATE_VERSION = 1
 _TENSOR_KEYS = ("global_weights", "smoothed_updates")
@@ -33,7 +33,8 @@ class BMUF:
     `use_nbm` subtracts a further `block_momentum S`; then W_global <- W. With `average_sync` the moments are
     averaged at every sync, the first included. The weights are the full-precision ones, low bits and all.
 
-    With no warm-up the constructor makes the first broadcast, so build this before loading a checkpoint.
+    With no warm-up the constructor makes the first broadcast, so build this before loading a checkpoint. One rank
+    alone has nothing to merge, so it never ends the warm-up and trains as it would without this.
     """
 
     def __init__(
@@ -72,14 +73,14 @@ class BMUF:
         self.steps = 0
         self._global_weights: list[Tensor] = []
         self._smoothed_updates: list[Tensor] = []
-        if warmup_iterations == 0:
+        if self._is_warm():
             self._adopt_rank_zero()
 
     def step(self) -> bool:
         """Counts a step, and syncs if one is due. Returns whether it did."""
         self.steps += 1
         if not self._global_weights:
-            if self.steps < self.warmup_iterations:
+            if not self._is_warm():
                 return False
             self._adopt_rank_zero()
             if not self.average_sync:
@@ -97,7 +98,7 @@ class BMUF:
         # Zeros stand in during the warm-up, because a distributed checkpoint loads only the tensors it is shown.
         waiting = parameters_of(self.optimizer.param_groups)[len(self._global_weights) :]
         tensors = {
-            key: [*map(torch.clone, held), *(torch.zeros_like(param, dtype=_wide(param)) for param in waiting)]
+            key: [*map(torch.clone, held), *(torch.zeros_like(param, dtype=full_dtype(param)) for param in waiting)]
             for key, held in zip(_TENSOR_KEYS, (self._global_weights, self._smoothed_updates), strict=True)
         }
         return {"version": STATE_VERSION, "steps": self.steps, "synced_params": len(self._global_weights), **tensors}
@@ -112,15 +113,18 @@ class BMUF:
             if [tensor.shape for tensor in state_dict[key]] != [param.shape for param in params]:
                 raise ValueError(f"The shapes of the BMUF state's {key} are not those of the optimizer's parameters.")
             pairs = zip(state_dict[key], params[: state_dict["synced_params"]], strict=False)
-            loaded.append([tensor.to(param.device, _wide(param), copy=True) for tensor, param in pairs])
+            loaded.append([tensor.to(param.device, full_dtype(param), copy=True) for tensor, param in pairs])
         self.steps = int(state_dict["steps"])
         self._global_weights, self._smoothed_updates = loaded
+
+    def _is_warm(self) -> bool:
+        return self.steps >= self.warmup_iterations and dist.get_world_size(self.group) > 1
 
     @torch.no_grad()
     def _adopt_rank_zero(self) -> None:
         """Broadcasts the parameters that have no global copy yet: all of them, or a group added later."""
         params = parameters_of(self.optimizer.param_groups)[len(self._global_weights) :]
-        weights = [self._read(param) for param in params]
+        weights = [read_weight(self.optimizer, param) for param in params]
         flat_collective(weights, lambda flat: dist.broadcast(flat, group=self.group, group_src=0), _BUCKET_CAP_MB)
         for param, weight in zip(params, weights, strict=True):
             self._write(param, weight)
@@ -133,7 +137,7 @@ class BMUF:
         dtypes = [weight.dtype for weight in self._global_weights]
         # A bucket at a time, so that no further copy of the model is alive.
         for indices in plan_buckets(self._global_weights, dtypes, _BUCKET_CAP_MB):
-            updates = [(self._global_weights[i] - self._read(params[i])).div_(ranks) for i in indices]
+            updates = [(self._global_weights[i] - read_weight(self.optimizer, params[i])).div_(ranks) for i in indices]
             flat_collective(updates, lambda flat: dist.all_reduce(flat, group=self.group), _BUCKET_CAP_MB)
             for index, update in zip(indices, updates, strict=True):
                 weight, smoothed = self._global_weights[index], self._smoothed_updates[index]
@@ -142,18 +146,9 @@ class BMUF:
                 self._write(params[index], weight)
         self._adopt_rank_zero()
 
-    def _read(self, param: Tensor) -> Tensor:
-        weight = self.optimizer.full_precision(param) if hasattr(self.optimizer, "full_precision") else param
-        return weight.detach().to(_wide(param), copy=True)
-
     def _write(self, param: Tensor, weight: Tensor) -> None:
         """Stores the weight, then reads it back: rounding must not count as the next block's progress."""
-        if hasattr(self.optimizer, "set_full_precision"):
-            self.optimizer.set_full_precision(param, weight)
-        else:
-            param.copy_(weight)
-        weight.copy_(self._read(param))
-
-
-def _wide(param: Tensor) -> torch.dtype:
-    return torch.promote_types(param.dtype, torch.float32)
+        # fp32 cannot hold every integer, so frozen integers that agree with their copy are left as they are.
+        if param.is_floating_point() or not torch.equal(read_weight(self.optimizer, param), weight):
+            write_weight(self.optimizer, param, weight)
+        weight.copy_(read_weight(self.optimizer, param))

@@ -140,6 +140,30 @@ def test_moments_are_averaged_by_their_decoded_values():
 
 
 @on_ranks(1)
+def test_one_rank_trains_as_it_would_alone():
+    for warmup in 0, 2:
+        (params, bmuf), (plain, idle) = (
+            build("split16", global_sync_iter=2, warmup_iterations=n) for n in (warmup, 99)
+        )
+        for run in (params, bmuf), (plain, idle):
+            train(*run, range(1, 9))
+        assert_same(weights_of(params, bmuf), weights_of(plain, idle))
+        assert not bmuf.step() and bmuf.steps == 9
+
+
+@on_ranks(2)
+def test_frozen_integers_and_fp8_keep_every_bit():
+    frozen = [torch.tensor([2**30 + 1], dtype=torch.int32), torch.tensor([1.5]).to(torch.float8_e4m3fn)]
+    for kind in "split16", "torch":
+        params, _ = build(kind)
+        bmuf = halfstep.BMUF(OPTIMIZERS[kind][1]([*frozen, *params]), global_sync_iter=2, warmup_iterations=1)
+        train(params, bmuf, range(1, 5))
+        bmuf.load_state_dict(bmuf.state_dict())
+        assert [tensor.item() for tensor in frozen] == [2**30 + 1, 1.5]
+        assert_same_on_all_ranks(weights_of(params, bmuf))
+
+
+@on_ranks(1)
 def test_bad_options_and_state_are_named():
     for option, value in ("global_sync_iter", 0), ("warmup_iterations", -1), ("block_momentum", 1), ("block_lr", 0):
         with pytest.raises(halfstep.ConfigError, match=option):
