@@ -1,0 +1,141 @@
+"""The Python side of the stand-in device: the functions of `torch.cuda`, and saving and loading its tensors."""
+
+import contextlib
+import ctypes
+import time
+from types import SimpleNamespace
+
+import torch
+
+from virtual_gpu import native
+from virtual_gpu.errors import NeedsRealGpu
+
+
+class Stream:
+    """All work is over when its call returns, so there is never anything to wait for."""
+
+    cuda_stream = 0
+
+    def __init__(self, device=None, *_, **__):
+        self.device = torch.device("cuda", _index(device))
+
+    def query(self):
+        return True
+
+    def record_event(self, event=None):
+        return event or Event()
+
+    def synchronize(self, *_):
+        pass
+
+    wait_stream = wait_event = synchronize
+
+
+class Event:
+    def __init__(self, *_, **__):
+        self.record()
+
+    def record(self, stream=None):
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, later):
+        return 1000 * (later._seconds - self._seconds)
+
+    query = Stream.query
+    synchronize = wait = Stream.synchronize
+
+
+def allocation_finder():
+    """The address of a C function, for the interpreter's core to call."""
+    return ctypes.cast(native.device().find_allocation, ctypes.c_void_p)
+
+
+def install(architectures):
+    # It looks at torch.cuda once, as it is imported, and must find no GPU to compile for.
+    import torch._dynamo
+
+    library = native.device()
+    library.start_devices(len(architectures))
+
+    def exchange_device(index):
+        before = library.get_device()
+        if index >= len(architectures):
+            raise RuntimeError("CUDA error: invalid device ordinal")
+        if index >= 0:
+            library.set_device(index)
+        return before
+
+    def properties(device=None):
+        major, minor = divmod(architectures[_index(device)], 10)
+        name = f"virtual sm_{major}{minor}"
+        return SimpleNamespace(name=name, major=major, minor=minor, total_memory=1 << 34, multi_processor_count=4)
+
+    vars(torch.cuda).update(
+        dict.fromkeys(["_lazy_init", "init", "synchronize", "empty_cache", "set_stream"], _do_nothing),
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        is_bf16_supported=lambda *_, **__: True,
+        device_count=lambda: len(architectures),
+        current_device=library.get_device,
+        set_device=lambda device: exchange_device(_index(device)),
+        _exchange_device=exchange_device,
+        _maybe_exchange_device=exchange_device,
+        get_device_properties=properties,
+        Stream=Stream,
+        Event=Event,
+        current_stream=Stream,
+        default_stream=Stream,
+        stream=lambda _: contextlib.nullcontext(),
+        is_current_stream_capturing=lambda: False,
+        CUDAGraph=_refuse("CUDA graphs"),
+        _sleep=_refuse("work that runs behind the host"),
+        set_sync_debug_mode=_refuse("work that runs behind the host"),
+        memory_allocated=lambda device=None: library.allocated_bytes(_index(device)),
+        max_memory_allocated=lambda device=None: library.peak_bytes(_index(device)),
+        reset_peak_memory_stats=lambda device=None: library.reset_peak(_index(device)),
+    )
+    torch.Tensor.record_stream = _do_nothing
+    _share_the_cpu_generator()
+    _allow_saving()
+
+
+def _share_the_cpu_generator():
+    """Random operators run on the CPU like all others, and so draw from its generator."""
+    for module in torch.cuda, torch.cuda.random:
+        vars(module).update(
+            dict.fromkeys(["manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state"], _do_nothing),
+            get_rng_state=lambda device="cuda": torch.zeros(16, dtype=torch.uint8),
+        )
+
+
+def _allow_saving():
+    """A CPU build cannot make a CUDA storage by itself, but it can make a tensor."""
+
+    def as_tensor(storage):
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+    def restore(storage, location):
+        return as_tensor(storage).to(location).untyped_storage() if location.startswith("cuda") else None
+
+    for name in "clone", "cpu":
+
+        def through_tensor(storage, name=name, original=getattr(torch.UntypedStorage, name)):  # noqa: B008
+            return getattr(as_tensor(storage), name)().untyped_storage() if storage.is_cuda else original(storage)
+
+        setattr(torch.UntypedStorage, name, through_tensor)
+    torch.serialization.register_package(0, _do_nothing, restore)
+
+
+def _index(device):
+    return torch.cuda._get_device_index(device, optional=True)
+
+
+def _do_nothing(*_, **__):
+    return None
+
+
+def _refuse(what):
+    def refuse(*_, **__):
+        raise NeedsRealGpu(f"The virtual GPU has no {what}.")
+
+    return refuse
