@@ -27,9 +27,9 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "halfstep"
 
 
-def cached(name: str, inputs: object, suffix: str, build: Build) -> Path:
-    """The file built from `inputs`. If there is none, `build(empty folder)` returns its bytes."""
-    key = f"{name}-{_digest(repr(inputs).encode())}"
+def cached(name: str, inputs: object, suffix: str, build: Build, builder: object = None) -> Path:
+    """The file that `builder` made from `inputs`. If there is none, `build(empty folder)` returns its bytes."""
+    key = f"{_key(name, inputs)}-{_digest(repr(builder).encode())[:8]}"
     try:
         return _fetch(cache_folder(), key, suffix, build)
     except OSError as error:
@@ -43,13 +43,35 @@ def cached(name: str, inputs: object, suffix: str, build: Build) -> Path:
         raise KernelError(f"There is no folder to compile the kernels in: {error}.") from None
 
 
-def _fetch(folder: Path, key: str, suffix: str, build: Build) -> Path:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+def built_by_any(name: str, inputs: object, suffix: str) -> Path | None:
+    """A file that is in the cache already, whoever built it from `inputs`. Nothing is written."""
+    try:
+        folder = _trusted(cache_folder())
+        os.listdir(folder)  # glob would hide that it cannot be read
+        return _intact(folder, _key(name, inputs), suffix)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        warn_once(f"halfstep cannot use its kernel cache {cache_folder()} ({error.strerror or error}).")
+        return None
+
+
+def _key(name: str, inputs: object) -> str:
+    return f"{name}-{_digest(repr(inputs).encode())}"
+
+
+def _trusted(folder: Path) -> Path:
     folder = folder.resolve()
     for path in (folder, *folder.parents):
         # In a sticky parent such as /tmp, others cannot replace what is ours.
         if _others_can_write(path, sticky_is_safe=path != folder):
             raise PermissionError(f"another user can write to {path}")
+    return folder
+
+
+def _fetch(folder: Path, key: str, suffix: str, build: Build) -> Path:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = _trusted(folder)
     if found := _intact(folder, key, suffix):
         return found
     # The lock only saves work. What makes a file trustworthy is that its name holds its checksum.
@@ -69,8 +91,8 @@ def _fetch(folder: Path, key: str, suffix: str, build: Build) -> Path:
 
 
 def _intact(folder: Path, key: str, suffix: str) -> Path | None:
-    for path in folder.glob(f"{key}-*{suffix}"):
-        if path.name == f"{key}-{_digest(path.read_bytes())}{suffix}" and not _others_can_write(path):
+    for path in sorted(folder.glob(f"{key}-*{suffix}")):
+        if path.name.endswith(f"-{_digest(path.read_bytes())}{suffix}") and not _others_can_write(path):
             return path
     return None
 

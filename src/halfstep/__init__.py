@@ -1,6 +1,6 @@
 """Fused optimizers, loss scalers and gradient reduction for 16-bit training in PyTorch."""
 
-from halfstep import moved  # noqa: F401  (importing installs the hook)
+from halfstep import checkout, moved  # noqa: F401  (importing them sets up the import paths)
 from halfstep.comm.bmuf import BMUF
 from halfstep.comm.ddp import register_16bit_hook
 from halfstep.comm.flat import flat_collective, flatten, scale_tensors, unflatten

@@ -1,16 +1,19 @@
 """The kernel cache, and life without a compiler."""
 
 import os
+import shutil
 import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import halfstep
 from halfstep.ops import backends, errors
+from halfstep.ops.runtimes import compiler
 from halfstep.ops.runtimes.cache import cached
 from reference import Reference, assert_matches, noise, take_steps
 
@@ -82,10 +85,10 @@ def test_an_unwritable_cache_still_runs_the_kernels(folder):
         assert optimizer.prepare() == "cpu"
 
 
-@pytest.mark.parametrize(("compiler", "cause"), [("", "apt install g++"), ("false", "could not compile")])
-def test_without_a_compiler_auto_warns_once_and_fused_raises(compiler, cause, folder, monkeypatch):
-    monkeypatch.setenv("CXX", compiler)
-    if not compiler:
+@pytest.mark.parametrize(("named", "cause"), [("", "apt install g++"), ("false", "could not compile")])
+def test_without_a_compiler_auto_warns_once_and_fused_raises(named, cause, folder, monkeypatch):
+    monkeypatch.setenv("CXX", named)
+    if not named:
         monkeypatch.setenv("PATH", str(folder))
     params = [noise(9, 0), noise(9, 1, torch.bfloat16)]
     optimizer, reference = halfstep.AdamW(params), Reference("AdamW", params)
@@ -97,6 +100,58 @@ def test_without_a_compiler_auto_warns_once_and_fused_raises(compiler, cause, fo
     assert_matches(optimizer, reference)
     with pytest.raises(halfstep.KernelError, match="g\\+\\+"):
         halfstep.AdamW(params, backend="fused").step()
+
+
+def build(source="int answer = 42;", flags=()):
+    return compiler.build_library("tiny", {"tiny.cpp": source}, ["tiny.cpp"], flags)
+
+
+def test_without_a_compiler_only_an_intact_build_of_the_same_inputs_is_used(folder, monkeypatch):
+    built = build()
+    monkeypatch.setenv("PATH", str(folder))
+    assert build() == built
+    for other in {"source": "int answer = 43;"}, {"flags": ["-O2"]}:
+        with pytest.raises(halfstep.KernelError, match=r"No C\+\+ compiler"):
+            build(**other)
+    folder.chmod(0o777)
+    with pytest.warns(RuntimeWarning, match="another user can write"), pytest.raises(halfstep.KernelError):
+        build()
+    folder.chmod(0o700)
+    built.write_bytes(built.read_bytes()[:-1])
+    with pytest.raises(halfstep.KernelError):
+        build()
+
+
+@pytest.mark.parametrize("spelling", ["{}", '"{}" -O1'])
+def test_another_compiler_builds_again_whatever_its_path_holds(spelling, folder, tmp_path, monkeypatch):
+    first, other = build(), tmp_path / "Program Files (x86)" / "it's $my #1" / "g++"
+    other.parent.mkdir(parents=True)
+    other.write_text(f'#!/bin/sh\nexec {compiler.find_compiler()[0]} "$@"')
+    other.chmod(0o755)
+    monkeypatch.setenv("CXX", spelling.format(other))
+    assert compiler.find_compiler()[0] == str(other) and build() != first
+
+
+def test_an_open_quote_is_named(monkeypatch):
+    monkeypatch.setenv("CXX", '"g++')
+    with pytest.raises(halfstep.KernelError, match=r"CXX=.* cannot be read"):
+        compiler.find_compiler()
+
+
+def test_windows_paths_keep_their_backslashes(monkeypatch):
+    monkeypatch.setattr(compiler, "sys", SimpleNamespace(platform="win32"))
+    words = compiler.split_words(r""""C:\Program Files\LLVM\clang++.exe" -I"\\nas\a b" C:\O'Neil\$x""")
+    assert words == [r"C:\Program Files\LLVM\clang++.exe", r"-I\\nas\a b", r"C:\O'Neil\$x"]
+    assert compiler.join_words(words) == r""""C:\Program Files\LLVM\clang++.exe" "-I\\nas\a b" C:\O'Neil\$$x"""
+
+
+@pytest.mark.integration
+def test_a_copied_cache_runs_the_kernels_where_no_compiler_is_installed(folder, tmp_path):
+    command = [sys.executable, "-W", "error::RuntimeWarning", "-c", STEP]
+    assert subprocess.check_output(command, text=True) == "0.5\n"
+    final = shutil.copytree(folder, tmp_path / "final stage")
+    environment = {**os.environ, "HALFSTEP_CACHE": str(final), "PATH": str(final), "CXX": ""}
+    assert subprocess.check_output(command, text=True, env=environment) == "0.5\n"
 
 
 @pytest.mark.integration
