@@ -27,11 +27,13 @@ def full_precision_state_dict(
     *,
     device: torch.device | str | None = None,
     gather: bool = False,
+    trainable_only: bool = False,
 ) -> dict[str, Any]:
     """A copy of `model.state_dict()` in fp32, low bits included, under the names of the unwrapped model.
 
     `optimizer` may be a list of several. `averaged` reads their moving averages. `device="cpu"` moves each tensor as
     it is made, to spare the GPU. DTensors stay sharded unless `gather` is set, and then every rank must call this.
+    `trainable_only` leaves out buffers and frozen weights, as for saving adapters.
     """
     model = plain_model(model)
     entries = model.state_dict(keep_vars=True)
@@ -41,6 +43,8 @@ def full_precision_state_dict(
     copies: dict[int, Tensor] = {}  # so that tied weights stay one tensor
     result: Any = OrderedDict()
     for name, entry in entries.items():
+        if trainable_only and not getattr(entry, "requires_grad", False):
+            continue
         if isinstance(entry, Tensor) and id(entry) not in copies:
             value = _value_of(entry, owners.get(id(entry)), kept.get(id(entry)), averaged)
             copies[id(entry)] = (whole(value) if gather else value).to(device)

@@ -20,15 +20,17 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from halfstep.integrations.wrappers import holds_low_bits
 from halfstep.ops.errors import warn_once
-from halfstep.ops.formats.weights import MasterWeight, SplitWeight, WeightFormat
+from halfstep.ops.formats.weights import KahanWeight, MasterWeight, SplitWeight, WeightFormat
 from halfstep.ops.tensors.sharding import as_part_of, is_sharded, local_part, placed_like, sharded_dims
 from halfstep.optimizers.common.callers import inside_state_initialisation
 from halfstep.optimizers.common.parameters import parameters_of
+from halfstep.optimizers.master_weights.saved import MASTER_KEY
 
 _FORMATS: dict[torch.dtype, WeightFormat] = {
     torch.bfloat16: SplitWeight(torch.bfloat16, torch.int16),
     torch.float16: MasterWeight(torch.float16, torch.float32),
 }
+_LOW_BIT_KEYS = {SplitWeight.key, MasterWeight.key, KahanWeight.key, MASTER_KEY}
 _PIECE = 1 << 22  # elements converted at a time, to bound the temporaries
 
 
@@ -101,10 +103,13 @@ def kept_bits() -> dict[int, LowBits]:
 
 
 def has_own_low_bits(optimizer: Any, param: Tensor) -> bool:
-    """Whether the optimizer has trained the weight, loaded its state or been given its value."""
-    if float(local_part(optimizer.state.get(param, {}).get("step", 0))) > 0:
+    """Whether the optimizer knows better. State from another library comes without low bits, so then it does not."""
+    state, weight = optimizer.state.get(param, {}), local_part(param)
+    has_room = bool(state.keys() & _LOW_BIT_KEYS)
+    # The low bits of a few trained elements may all be zero by chance.
+    if float(local_part(state.get("step", 0))) > 0 and (not has_room or weight.numel() < 4):
         return True
-    return not torch.equal(local_part(optimizer.full_precision(param)), local_part(param).float())
+    return not torch.equal(local_part(optimizer.full_precision(param)), weight.float())
 
 
 @torch.no_grad()

@@ -11,16 +11,6 @@ each_setting = pytest.mark.parametrize("setting", runs.SETTINGS, ids=str)
 each_clipper = pytest.mark.parametrize("clipper", ["framework", "optimizer"])
 
 
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    """Accelerate keeps its settings in globals."""
-    from accelerate.state import AcceleratorState, GradientState
-
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
-
-
 def options_for(setting, clipper):
     clip = runs.CLIP if clipper == "optimizer" else None
     return {"lr": runs.LR, "max_grad_norm": clip, **setting.options, **runs.CPU_KERNELS}

@@ -92,6 +92,16 @@ def test_a_checkpoint_wins_over_the_kept_bits(kind):
         step(resumed, second)
 
 
+def test_the_kept_bits_outlast_loading_state_that_has_none():
+    original = Net().eval()
+    stock = torch.optim.AdamW(halfstep.parameter_groups(original), lr=0)
+    step(original, stock)
+    model, optimizer = cast_run()
+    optimizer.load_state_dict(stock.state_dict())
+    step(model, optimizer)
+    assert torch.equal(optimizer.full_precision(model.embed.weight), original.embed.weight)
+
+
 def test_overwritten_rows_lose_their_kept_bits():
     model, optimizer = cast_run(lr=0.0)
     expected = Net().state_dict()

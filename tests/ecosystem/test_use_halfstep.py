@@ -1,0 +1,162 @@
+"""use_halfstep takes its settings from the Trainer, and loses no bit in the Trainer's files."""
+
+import pytest
+import torch
+
+import halfstep
+from ecosystem import framework_runs as runs
+from ecosystem import tiny_models as tiny
+
+pytestmark = pytest.mark.integration
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    return tiny.save_language_model(tmp_path_factory.mktemp("pretrained"))
+
+
+def make_trainer(model, folder, data=None, model_init=None, **arguments):
+    from transformers import Trainer, TrainingArguments
+
+    usual = {"max_steps": 4, "per_device_train_batch_size": 4, "save_steps": 2, "logging_steps": 1, "use_cpu": True}
+    arguments = TrainingArguments(folder, report_to=[], disable_tqdm=True, **{**usual, **arguments})
+    data = data or tiny.token_samples()
+    return Trainer(model, arguments, train_dataset=data, eval_dataset=data, model_init=model_init)
+
+
+def use(trainer, *arguments, **options):
+    from halfstep.integrations.hugging_face import use_halfstep
+
+    return use_halfstep(trainer, *arguments, backend="fused", **options)
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+def full_weights(trainer):
+    return halfstep.full_precision_state_dict(trainer.model, trainer.optimizer)
+
+
+@pytest.mark.parametrize("clip", [runs.CLIP, 0])
+def test_the_run_and_its_logged_norms_are_those_of_stock_adamw_in_float64(clip, tmp_path):
+    settings = {"learning_rate": 3e-3, "adam_beta1": 0.7, "adam_beta2": 0.9, "adam_epsilon": 1e-3, "weight_decay": 0.5}
+    settings |= {"max_grad_norm": clip, "gradient_accumulation_steps": 2, "data": runs.samples()}
+    stock = make_trainer(runs.Regression().double(), tmp_path, optim="adamw_torch", **settings)
+    stock.train()
+    ours = use(make_trainer(runs.Regression(), tmp_path, **settings))
+    ours.train()
+    runs.assert_follows(ours.model, stock.model)
+    assert logged(ours, "grad_norm") == pytest.approx(logged(stock, "grad_norm"), rel=1e-4)
+    assert min(logged(ours, "grad_norm")) > runs.CLIP
+
+
+@pytest.mark.parametrize("how", ["dtype", "cast_model", "model_init"])
+def test_an_fp32_model_comes_back_from_a_bf16_run_at_lr_zero_with_every_bit(how, pretrained, tmp_path):
+    def build():
+        model = tiny.load(pretrained)
+        model.model.layers[0].mlp.requires_grad_(False)
+        return halfstep.cast_model(model) if how == "cast_model" else model
+
+    source = {"model": None, "model_init": build} if how == "model_init" else {"model": build()}
+    trainer = make_trainer(folder=tmp_path, learning_rate=0, **source)
+    use(trainer, moments="int8", dtype=None if how == "cast_model" else torch.bfloat16).train()
+    trainer.save_model(tmp_path / "saved")
+    assert trainer.model.dtype == torch.bfloat16
+    tiny.assert_same_weights(tiny.load(tmp_path / "saved").state_dict(), tiny.load(pretrained).state_dict())
+
+
+RESUMED = [("adamw", {"moments": "int8", "weights": "split8"}), ("lamb", {"weights": "native"})]
+
+
+@pytest.mark.parametrize(("name", "options"), RESUMED, ids=str)
+def test_a_resumed_run_saves_what_the_unbroken_one_does(name, options, pretrained, tmp_path):
+    for run, checkpoint in ("unbroken", None), ("resumed", str(tmp_path / "unbroken" / "checkpoint-2")):
+        trainer = use(make_trainer(tiny.load(pretrained), tmp_path / run), name, dtype="bf16", **options)
+        trainer.train(resume_from_checkpoint=checkpoint)
+        trainer.save_model()
+    assert logged(trainer, "grad_norm")[-1] > 0
+    assert tiny.load(tmp_path / "unbroken" / "checkpoint-2").dtype == torch.bfloat16
+    saved = tiny.load(tmp_path / "unbroken").state_dict()
+    tiny.assert_same_weights(saved, full_weights(trainer))
+    tiny.assert_same_weights(saved, tiny.load(tmp_path / "resumed").state_dict())
+    assert not torch.equal(saved["lm_head.weight"], tiny.load(pretrained).lm_head.weight.bfloat16().float())
+
+
+def test_bf16_adapters_resume_exactly_and_are_saved_in_full(pretrained, tmp_path):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    results = []
+    for run, checkpoint in ("unbroken", None), ("resumed", str(tmp_path / "unbroken" / "checkpoint-2")):
+        torch.manual_seed(len(run))
+        model = get_peft_model(tiny.load(pretrained), LoraConfig(r=16, target_modules="all-linear"))
+        trainer = use(make_trainer(model, tmp_path / run), dtype="bf16", moments="bf16")
+        trainer.train(resume_from_checkpoint=checkpoint)
+        trainer.save_model()
+        results += [
+            full_weights(trainer),
+            PeftModel.from_pretrained(tiny.load(pretrained), tmp_path / run).state_dict(),
+        ]
+    for result in results[1:]:
+        tiny.assert_same_weights(result, results[0])
+
+
+@pytest.mark.parametrize("only_model", [False, True])
+def test_the_best_model_comes_back_with_its_own_low_bits(only_model, pretrained, tmp_path):
+    from transformers import TrainerCallback
+
+    class Snapshot(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            weights[state.global_step] = full_weights(trainer)
+
+    worst = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "save_only_model": only_model, "learning_rate": 1e-3}
+    weights, trainer = {}, use(make_trainer(tiny.load(pretrained), tmp_path, **worst, **settings), dtype="bf16")
+    trainer.add_callback(Snapshot())
+    trainer.train()
+    trainer.save_model()
+    assert trainer.state.best_global_step == 2
+    tiny.assert_same_weights(tiny.load(tmp_path).state_dict(), weights[2])
+
+
+def test_a_stock_fp32_checkpoint_continues_in_bf16_with_every_bit_and_todays_clip(pretrained, tmp_path):
+    make_trainer(tiny.load(pretrained), tmp_path).train()
+    checkpoint = tmp_path / "checkpoint-4"
+    trainer = use(make_trainer(tiny.load(pretrained), tmp_path, max_grad_norm=0.3), dtype="bf16")
+    trainer.train(resume_from_checkpoint=str(checkpoint))  # the schedule has ended, so nothing moves
+    tiny.assert_same_weights(full_weights(trainer), tiny.load(checkpoint).state_dict())
+    assert trainer.optimizer.optimizer.max_grad_norm == 0.3
+
+
+def test_a_skipped_step_holds_the_schedule_back(tmp_path):
+    data = runs.samples()[:16]
+    data[0]["labels"] = torch.full((2,), torch.inf)
+    trainer = use(make_trainer(runs.Regression(), tmp_path, data))
+    trainer.train()
+    assert trainer.lr_scheduler.last_epoch == 3
+    assert runs.flat(trainer.model.parameters()).isfinite().all()
+
+
+def test_16_bit_files_can_be_asked_for(pretrained, tmp_path):
+    use(make_trainer(tiny.load(pretrained), tmp_path), dtype="bf16", save_full_precision=False).save_model()
+    assert tiny.load(tmp_path).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ({}, {"lr": 1e-4}, "Set learning_rate in the TrainingArguments"),
+        ({}, {"momnets": "int8"}, "Did you mean 'moments'"),
+        ({}, {"optimizer": "adamx"}, "Unknown optimizer"),
+        ({}, {"optimizer": torch.optim.SGD}, "fused optimizer"),
+        ({"gradient_accumulation_steps": 2}, {"gradients": "release"}, "cannot accumulate"),
+        ({"fp16": True}, {"gradients": "int8"}, "GradScaler"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_changes(arguments, options, message, tmp_path):
+    trainer = make_trainer(runs.Regression(), tmp_path, **arguments)
+    with pytest.raises(halfstep.ConfigError, match=message):
+        use(trainer, dtype="bf16", **options)
+    assert trainer.model.layers[0].weight.dtype == torch.float32
+    with pytest.raises(halfstep.ConfigError, match="already been called"):
+        use(use(trainer))
