@@ -1,7 +1,7 @@
 """The instructions that the interpreter knows, and the modifiers that it knows for each.
 
 NVIDIA publishes only the names. The meanings are read off what the assembler makes of PTX, whose meaning is published,
-and tests/machine_code/test_opcodes.py checks them in that way. To add an opcode, add a line here and an OPCODE in core/.
+and tests/machine_code/test_opcodes.py checks them in that way. A new opcode needs a line here and an OPCODE in core/.
 """
 
 from enum import IntEnum
@@ -68,7 +68,6 @@ def _collective(handler, modifiers, **fields):
 OPCODES = {
     # core/integers.cpp
     "MOV": Opcode("MOV"),
-    "R2UR": Opcode("MOV"),
     "SEL": Opcode("SEL"),
     "IADD3": Opcode("IADD3", "X", writes_flags=2),
     "VIADD": Opcode("VIADD", "16x2"),
@@ -148,7 +147,8 @@ OPCODES = {
     **dict.fromkeys(["VOTE", "VOTEU"], _collective("VOTE", "ANY ALL EQ", writes_flags=1)),
     "MATCH": _collective("MATCH", "ANY"),
     "REDUX": _collective("REDUX", "SUM MIN MAX OR XOR S32"),
-    "WARPSYNC": _collective("NOP", "ALL"),
+    "R2UR": Opcode("R2UR", writes_flags=1),
+    "WARPSYNC": _collective("WARPSYNC", "ALL EXCLUSIVE", writes_register=False),
     "BSYNC": Opcode("NOP", patience=Patience.RECONVERGES),
     # One warp runs at a time and there are no caches, so these have nothing to do.
     **dict.fromkeys(["NOP", "BSSY", "BREAK", "YIELD", "NANOSLEEP", "ERRBAR", "CGAERRBAR", "LDGDEPBAR"], Opcode("NOP")),

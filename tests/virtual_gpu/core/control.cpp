@@ -66,6 +66,25 @@ OPCODE(RET) { jump_by_register(warp, op, op.in[1].value); }
 
 OPCODE(BRX) { jump_by_register(warp, op, 16 * warp.path.next + op.in[1].value); }
 
+// With .EXCLUSIVE, the lanes that name the same mask go on without the others.
+OPCODE(WARPSYNC) {
+  if (!op.has(kEXCLUSIVE)) return;
+  const Words masks = warp.words(op.in[0]);
+  for (u32 left = warp.active; left; left &= ~warp.other_paths.back().lanes) {
+    const u32 team = left & where([&](int i) { return masks[i] == masks[__builtin_ctz(left)]; });
+    warp.other_paths.push_back({warp.path.next, team, true});
+  }
+  warp.path.lanes &= ~warp.active;
+}
+
+// Its predicate says that the lanes disagree.
+OPCODE(R2UR) {
+  const Words x = warp.words(op.in[0]);
+  const u32 first = x[__builtin_ctz(warp.active)];
+  warp.set(op.out, each([&](int) { return first; }));
+  warp.set_flag(op.flags_out[0], warp.active & where([&](int i) { return x[i] != first; }) ? kAllLanes : 0);
+}
+
 OPCODE(BAR) {
   if (op.inputs != 1 || op.in[0].value) trap("%s", "named barriers are not implemented");
   if (!warp.other_paths.empty()) trap("%s", "only some threads of a warp reached this barrier");

@@ -1,4 +1,6 @@
 // Runs a grid: one thread block at a time, and in it one warp at a time up to the next barrier.
+#include <utility>
+
 #include "core/warp.h"
 
 namespace {
@@ -18,6 +20,13 @@ bool choose_path(Launch& launch, Warp& warp) {
   auto& paths = warp.other_paths;
   if (warp.path.lanes) paths.push_back(warp.path);
   if (paths.empty()) return false;
+  for (Path& path : paths) {
+    path.alone = path.alone && fetch(launch, path.next).patience != kReconverges;
+    if (!path.alone) continue;
+    warp.path = std::exchange(path, paths.back());
+    paths.pop_back();
+    return true;
+  }
   u64 best = ~0ull;
   for (const Path& path : paths)
     best = std::min(best, u64(fetch(launch, path.next).patience) << 32 | path.next);

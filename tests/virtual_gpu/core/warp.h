@@ -87,6 +87,7 @@ struct Block {
 // Threads of one warp that are at the same instruction.
 struct Path {
   u32 next, lanes;
+  bool alone = false;  // from WARPSYNC.EXCLUSIVE to the next BSYNC
 };
 
 struct Warp {
