@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import os
 import platform
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from halfstep.errors import ConfigError
 from halfstep.ops import backends
@@ -23,39 +26,63 @@ from halfstep.ops.step.target import Variant
 from halfstep.optimizers import LAMB, AdamW, FairseqAdam, JukeboxAdam
 from halfstep.optimizers.common.contract import FORMATS, check_optimizer
 
+_CPU = torch.device("cpu")
+_DEVICE_FILES = Path("/dev")
+
+Case = tuple[Any, torch.dtype, dict[str, Any]]  # an optimizer's class, the weights' dtype, and its options
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="halfstep-check", description="Checks each backend against float64.")
-    parser.add_argument(
+    parser = argparse.ArgumentParser(
+        prog="halfstep-check",
+        description="Checks each backend against float64. Fails if one is wrong, or if a GPU is there but unusable.",
+    )
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument(
         "--cuda-arch",
         nargs="+",
         metavar="sm_XX",
         help="instead, compile the CUDA kernels for these GPUs, list their registers, and fail if any spills",
     )
-    architectures = parser.parse_args(arguments).cuda_arch
+    modes.add_argument(
+        "--kernels-only",
+        action="store_true",
+        help="run only the CUDA kernels, briefly and on each of their code paths, as for compute-sanitizer",
+    )
+    given = parser.parse_args(arguments)
     try:
-        results = list(map(_compile_for, architectures)) if architectures else _check_machine()
+        results = list(map(_compile_for, given.cuda_arch)) if given.cuda_arch else _check_machine(given.kernels_only)
     except (KernelError, ConfigError) as error:
         print(error, file=sys.stderr)
         return 1
     return 0 if all(results) else 1
 
 
-def sample_programs() -> Iterator[tuple[str, Program]]:
-    """Every rule and every format, with the combinations that need the most registers."""
-    yield "norm and copy", LISTS
+def _sample_cases() -> list[Case]:
+    """Every rule and every format, with the defaults and the combinations that need the most registers."""
     native = [(dtype, {"moments": "int8", "weights": "native"}) for dtype in (torch.bfloat16, torch.float16)]
     widest = (torch.float16, {"moments": "fp32", "weights": "master", "amsgrad": True})
-    cases: list[tuple[Any, torch.dtype, Any]] = [(AdamW, *case) for case in (*FORMATS, *native, widest)]
+    defaults: list[tuple[torch.dtype, Any]] = [(torch.bfloat16, {}), (torch.float16, {})]
+    cases: list[Any] = [(AdamW, *case) for case in (*FORMATS, *native, widest, *defaults)]
     cases += [(FairseqAdam, torch.bfloat16, {"moments": "int8", "weights": "kahan", "amsgrad": True})]
     cases += [(JukeboxAdam, *FORMATS[1]), (LAMB, *FORMATS[0]), (LAMB, *FORMATS[2]), (LAMB, *FORMATS[4])]
-    for cls, dtype, options in cases:
+    return cases
+
+
+def _label(case: Case) -> str:
+    cls, dtype, options = case
+    settings = " ".join(f"{name}={value}" for name, value in options.items())
+    return f"{cls.__name__} {str(dtype).removeprefix('torch.')} {settings or 'defaults'}"
+
+
+def sample_programs() -> Iterator[tuple[str, Program]]:
+    yield "norm and copy", LISTS
+    for case in _sample_cases():
+        cls, dtype, options = case
         param = torch.empty(128, 128, dtype=dtype)
         optimizer = cls([param], **options)
         recipe = optimizer._recipe(optimizer.param_groups[0])
-        settings = " ".join(f"{name}={value}" for name, value in options.items())
-        label = f"{cls.__name__} {str(dtype).removeprefix('torch.')} {settings}"
-        yield label, update_program(Variant(recipe.rule, recipe.storage_for(param), dtype))
+        yield _label(case), update_program(Variant(recipe.rule, recipe.storage_for(param), dtype))
 
 
 def _compile_for(architecture: str) -> bool:
@@ -69,33 +96,103 @@ def _compile_for(architecture: str) -> bool:
     return clean
 
 
-def _check_machine() -> list[bool]:
+def _check_machine(kernels_only: bool) -> list[bool]:
     print(f"halfstep {importlib.metadata.version('halfstep')}, torch {torch.__version__}")
     print(f"Python {platform.python_version()} on {platform.platform()}, {torch.get_num_threads()} threads")
     print(f"Kernel cache: {cache_folder()}")
-    results = [_check("portable", torch.device("cpu")), _check("cpu", torch.device("cpu"))]
-    if not torch.cuda.is_available():
-        print(
-            f"cuda: unavailable. {'No GPU is visible.' if torch.version.cuda else 'This build of torch has no CUDA.'}"
-        )
-    return results + [_check("cuda", torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+    results = []
+    if not kernels_only:
+        results += [_report("portable", _keeps_contract, _CPU, "portable"), _check_kernels(_CPU, _keeps_contract)]
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
+    if not gpus:
+        results.append(_explain_missing_cuda(required=kernels_only))
+    for gpu in gpus:
+        if kernels_only:
+            results.append(_check_kernels(gpu, _takes_every_layout, required=True))
+        else:
+            # AMD's GPUs are also called cuda, and the portable backend is all that they are promised.
+            results.append(_check_kernels(gpu, _keeps_contract, _takes_every_layout, required=not torch.version.hip))
+            results.append(_report(f"portable ({gpu})", _keeps_contract, gpu, "portable"))
+    other = None if kernels_only else torch.accelerator.current_accelerator(check_available=True)
+    if other is not None and other.type != "cuda":  # it may lack float64, which the contract needs
+        results.append(_report(f"portable ({other})", _takes_every_layout, other, "portable"))
+    return results
 
 
-def _check(backend: str, device: torch.device) -> bool:
-    """False only for a backend that is there and does not work."""
+def _explain_missing_cuda(required: bool) -> bool:
+    """False if there is a GPU that torch cannot use, or if there must be one."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not (torch.cuda.device_count() or any(_DEVICE_FILES.glob("nvidia[0-9]*"))):
+        reason = "No GPU is visible." if torch.version.cuda else "This build of torch has no CUDA."
+        print(f"cuda: {'FAILED' if required else 'unavailable'}. {reason}")
+        return not required
+    if torch.version.cuda:
+        reason = f"torch cannot use it. Check that nvidia-smi works and reports CUDA {torch.version.cuda} or later"
+    else:
+        reason = "this build of torch has no CUDA. Install one that has"
+    print(f"cuda: FAILED. This machine has a GPU, but {reason}. To do without the GPU, set CUDA_VISIBLE_DEVICES=-1.")
+    return False
+
+
+def _check_kernels(device: torch.device, *checks: Callable[[torch.device, str], str], required: bool = False) -> bool:
     try:
-        label = backend if backend == "portable" else f"{backend} ({_describe(device)})"
-    except KernelError as error:
-        print(f"{backend}: unavailable. {error}")
-        return True
+        label = f"{device.type} ({_describe(device)})"
+    except RuntimeError as error:  # ours, or torch's when a GPU does not start
+        print(f"{device}: {'FAILED' if required else 'unavailable'}. {error}")
+        return not required
+    return _report(label, lambda *arguments: " ".join(check(*arguments) for check in checks), device, "fused")
+
+
+def _report(label: str, check: Callable[[torch.device, str], str], device: torch.device, backend: str) -> bool:
     try:
-        for optimizer in AdamW, LAMB:
-            check_optimizer(optimizer, device, backend="portable" if backend == "portable" else "fused")
+        print(f"{label}: ok. {check(device, backend)}")
     except (AssertionError, RuntimeError) as error:
         print(f"{label}: FAILED. {error}")
         return False
-    print(f"{label}: ok. AdamW and LAMB match float64 in {len(FORMATS)} sets of formats.")
     return True
+
+
+def _keeps_contract(device: torch.device, backend: str) -> str:
+    for optimizer in AdamW, LAMB:
+        check_optimizer(optimizer, device, backend=backend)
+    return f"AdamW and LAMB match float64 in {len(FORMATS)} sets of formats."
+
+
+def _takes_every_layout(device: torch.device, backend: str) -> str:
+    """The bound on the update is wide enough for any format. Each kernel's self-check, which runs too, is tighter."""
+    cases = _sample_cases()
+    for case in cases:
+        cls, dtype, options = case
+        starts = _layouts(0, _CPU, dtype)
+        common = {"lr": 0.25, "max_grad_norm": 1.0}
+        params, references = _layouts(0, device, dtype), [start.double() for start in starts]
+        optimizer = cls(params, backend=backend, **common, **options)
+        exact = cls(references, backend="portable", **common, **{key: True for key in options if key == "amsgrad"})
+        for seed in 1, 2:
+            for param, reference, grad in zip(params, references, _layouts(seed, device, dtype), strict=True):
+                param.grad, reference.grad = grad, grad.cpu().double()
+            optimizer.step()
+            exact.step()
+            norm, expected = float(optimizer.last_step.grad_norm), float(exact.last_step.grad_norm)
+            if not abs(norm / expected - 1) < 2e-6:
+                raise AssertionError(f"With {_label(case)}, the gradient norm is {norm}, not {expected}.")
+        for param, reference, start in zip(params, references, starts, strict=True):
+            error = (optimizer.full_precision(param).cpu() - reference).abs().sum() / (reference - start).abs().sum()
+            if not error < 0.1:
+                tensor = f"a tensor of shape {tuple(param.shape)} and strides {param.stride()}"
+                raise AssertionError(f"With {_label(case)}, the update of {tensor} is off by {error:.0%}.")
+    return f"{len(cases)} kinds of step match float64 on whole packs, tails, odd addresses and strides."
+
+
+def _layouts(seed: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """One tensor for each way in which a kernel walks memory. Each ends where its allocation does."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    dense = [random(66, 512), random(33, 131), random(77), random(4226)[1:]]
+    return [*dense, random(8, 3, 3, 64).permute(0, 3, 1, 2), random(131, 33).t(), random(33, 262)[:, 1::2]]
 
 
 def _describe(device: torch.device) -> str:
