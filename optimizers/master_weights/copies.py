@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from halfstep.errors import ConfigError
 from halfstep.ops.formats.weights import MasterWeight
 from halfstep.ops.tensors.sharding import is_sharded
+
+NARROW = (torch.float16, torch.bfloat16)
 
 
 @dataclass
@@ -21,10 +26,24 @@ class Master:
     pieces: list[Tensor]
     flat: bool = False
     _gradient: tuple[Tensor, list[Tensor]] | None = field(default=None, repr=False)
+    lazy: bool = False  # it was made before its parameter had a shape
+    listed: bool = False  # whether `optimizer.state` shows it
 
     @property
     def is_copy(self) -> bool:
         return self.weight is not self.params[0]
+
+    @functools.cached_property
+    def _positions(self) -> dict[Tensor, int]:
+        return {param: position for position, param in enumerate(self.params)}
+
+    def piece_of(self, param: Tensor) -> Tensor:
+        return self.pieces[self._positions[param] if self.flat else 0]
+
+    def is_outdated(self) -> bool:
+        if self.lazy:
+            return not is_lazy(self.weight)
+        return self.is_copy and any(p.shape != piece.shape for p, piece in zip(self.params, self.pieces, strict=True))
 
     def gradient(self) -> tuple[Tensor, list[Tensor]]:
         """A buffer like `weight` and its pieces, allocated once."""
@@ -42,19 +61,51 @@ class Master:
 
 @torch.no_grad()
 def make_masters(params: list[Tensor], flat: bool) -> list[Master]:
-    """One master for each parameter or, if `flat`, for each device. fp32 and float64 tensors are their own."""
+    """One master for each parameter or, if `flat`, for each device.
+
+    A parameter is its own master if it is wide enough already, has no shape yet, or can never be updated.
+    """
     if not flat:
-        weights = [param if param.dtype.itemsize >= 4 else param.float().requires_grad_() for param in params]
-        return [Master(weight, [param], [weight]) for weight, param in zip(weights, params, strict=True)]
+        return [_single(param) for param in params]
     if any(is_sharded(param) or param.dtype == torch.float64 for param in params):
         raise ConfigError("Flat master weights cannot hold DTensor or float64 parameters. Use flat=False.")
-    masters = []
-    for device in dict.fromkeys(param.device for param in params):
-        members = [param for param in params if param.device == device]
-        weight = torch.cat([param.reshape(-1).float() for param in members])
-        pieces = _split(weight.detach(), members)
-        masters.append(Master(weight.requires_grad_(), members, pieces, flat=True))
-    return masters
+    sets: dict[torch.device | int, list[Tensor]] = {}
+    for param in params:
+        joins = param.dtype in (*NARROW, torch.float32) and not is_lazy(param)
+        sets.setdefault(param.device if joins else id(param), []).append(param)
+    return [_single(members[0]) if isinstance(key, int) else _joined(members) for key, members in sets.items()]
+
+
+@torch.no_grad()
+def updated_masters(params: list[Tensor], flat: bool, known: Mapping[Tensor, Master]) -> list[Master]:
+    """The masters of a group that may have been edited: the `known` ones wherever they still fit."""
+    if not flat:
+        return [known[p] if p in known and not known[p].is_outdated() else _single(p) for p in params]
+    old = list({id(known[param]): known[param] for param in params if param in known}.values())
+    if {param for master in old for param in master.params} == set(params) and not any(map(Master.is_outdated, old)):
+        return old
+    new = make_masters(params, flat)
+    old_pieces = dict(copied_pieces(old))
+    for param, piece in copied_pieces(new):
+        if param in old_pieces and old_pieces[param].shape == piece.shape:
+            piece.copy_(old_pieces[param])
+    return new
+
+
+def copied_pieces(masters: Iterable[Master]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each parameter that is not its own master, with its fp32 values."""
+    return (pair for master in masters if master.is_copy for pair in zip(master.params, master.pieces, strict=True))
+
+
+def _single(param: Tensor) -> Master:
+    weight = param.float().requires_grad_() if param.dtype in NARROW and not is_lazy(param) else param
+    return Master(weight, [param], [weight], lazy=is_lazy(param))
+
+
+def _joined(params: list[Tensor]) -> Master:
+    weight = torch.cat([param.reshape(-1).float() for param in params])
+    pieces = _split(weight.detach(), params)
+    return Master(weight.requires_grad_(), params, pieces, flat=True)
 
 
 def current_value(param: Tensor, piece: Tensor, out: Tensor | None = None) -> Tensor:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -20,11 +21,22 @@ from halfstep.optimizers.common.any_optimizer import average_moments, reset_mome
 from halfstep.optimizers.common.callers import combined_scale, inside_zero, must_unscale, refuse_flat_shards
 from halfstep.optimizers.common.naming import describe_parameter
 from halfstep.optimizers.common.options import Group, parse_option
-from halfstep.optimizers.common.parameters import check_parameters, parameters_of
-from halfstep.optimizers.master_weights.copies import Master, current_value, make_masters
+from halfstep.optimizers.common.parameters import check_new_parameters, check_parameters, full_dtype, parameters_of
+from halfstep.optimizers.master_weights.copies import (
+    NARROW,
+    Master,
+    copied_pieces,
+    current_value,
+    make_masters,
+    updated_masters,
+)
 from halfstep.optimizers.master_weights.group_options import OptionMirror
-from halfstep.optimizers.master_weights.saved import MASTER_KEY, add_masters, take_masters
+from halfstep.optimizers.master_weights.saved import load_into, state_dict_of
+from halfstep.optimizers.master_weights.state_view import EntryView, StateView
 from halfstep.optimizers.state.footprint import state_bytes
+from halfstep.optimizers.state.hooks import load_hooks
+
+_WIDE = (torch.float32, torch.float64)
 
 
 class MasterWeights(Optimizer):
@@ -63,6 +75,7 @@ class MasterWeights(Optimizer):
         self._backend_option = backend
         self._make_tools()
         self._masters: list[Master] = []
+        self._master_of: dict[Tensor, Master] = {}
         self._inner_groups: list[Group] = []
         super().__init__(params if built is None else [dict(group) for group in built.param_groups], {})
         self.optimizer = make_optimizer(self._inner_groups) if make_optimizer else self._take_over(params)
@@ -75,11 +88,25 @@ class MasterWeights(Optimizer):
         self._sync_options()
         self.last_step = StepResult.unmeasured(self._device)
 
+    @property  # type: ignore[override]
+    def state(self) -> StateView:
+        """The inner optimizer's state under the model's parameters. Editing it edits that."""
+        return StateView(self.optimizer, self._master_of)
+
+    @state.setter
+    def state(self, entries: Mapping[Any, Any]) -> None:
+        if "optimizer" not in vars(self):  # torch's constructor
+            return
+        entries = {key: dict(entry) if isinstance(entry, EntryView) else entry for key, entry in entries.items()}
+        self.optimizer.state = defaultdict(dict)
+        self.state.clear()
+        self.state.update(entries)
+
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         try:
-            self._check_group(group)
+            check_new_parameters(self.param_groups, len(parameters_of(self.param_groups[:-1])))
             masters = make_masters(group["params"], self.flat)
             inner = {**group, "params": [master.weight for master in masters]}
             if self.flat:
@@ -91,7 +118,7 @@ class MasterWeights(Optimizer):
         except Exception:
             self.param_groups.pop()
             raise
-        self._masters += masters
+        self._set_masters([*self._masters, *masters])
         if hasattr(self, "optimizer"):
             self._sync_options()
 
@@ -101,6 +128,7 @@ class MasterWeights(Optimizer):
         """One update. Any `scale` divides the gradients and checks them; the model's `.grad` is never changed."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        self._follow_groups()
         self._check_step()
         scale = combined_scale(self, scale)
         checked = scale is not None or bool(self.max_grad_norm)
@@ -117,14 +145,14 @@ class MasterWeights(Optimizer):
         if self._step_inner(active, result.skipped if checked else None):
             self._sync_options()  # some optimizers keep running values in their groups
             self._write_weights(active)
-            self._mirror_state()
+            self._list_masters()
         return loss
 
     @torch.no_grad()
     def full_precision(self, param: Tensor) -> Tensor:
         """A copy of the weight in fp32, low bits included."""
         piece = self._piece_of(param)
-        return param.detach().clone() if piece is param else current_value(param, piece)
+        return param.detach().to(full_dtype(param), copy=True) if piece is param else current_value(param, piece)
 
     @torch.no_grad()
     def set_full_precision(self, param: Tensor, value: Tensor) -> None:
@@ -134,15 +162,16 @@ class MasterWeights(Optimizer):
 
     def bytes_per_param(self) -> float:
         """Of weights, gradients, masters and their gradients on this rank, and the inner state that exists so far."""
-        params = [local_part(param) for param in parameters_of(self.param_groups)]
-        masters = [(local_part(master.weight), master.is_copy) for master in self._masters]
+        self._follow_groups()
+        counted = [master for master in self._masters if master.weight.dtype in _WIDE and not master.lazy]
+        params = [local_part(param) for master in counted for param in master.params]
+        masters = [(local_part(master.weight), master.is_copy) for master in counted]
         total = 2 * sum(param.nbytes for param in params) + sum((1 + copy) * t.nbytes for t, copy in masters)
         return (total + state_bytes(self.optimizer)) / max(sum(map(torch.numel, params)), 1)
 
     def reset_moments(self) -> None:
         """Forgets the inner optimizer's state. The masters stay."""
         reset_moments(self.optimizer)
-        self._mirror_state()
 
     def average_params(self, group: dist.ProcessGroup | None = None) -> None:
         """Averages the inner optimizer's moments over ranks."""
@@ -152,8 +181,9 @@ class MasterWeights(Optimizer):
         """The inner optimizer's state, with each master beside its moments."""
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
+        self._follow_groups()
         self._sync_options()
-        saved = add_masters(self.optimizer.state_dict(), self._masters)
+        saved = state_dict_of(self)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             saved = post_hook(self, saved) or saved
         return saved
@@ -161,35 +191,27 @@ class MasterWeights(Optimizer):
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of the inner optimizer alone; the masters then start from the weights."""
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = pre_hook(self, shallow := dict(state_dict)) or shallow
-        inner_state, weights = take_masters(state_dict, self._masters)
-        self.optimizer.load_state_dict(inner_state)
-        for weight, master in zip(weights, self._masters, strict=True):
-            if weight is None:
-                for param, piece in _copies([master]):
-                    piece.copy_(param)
-            elif master.is_copy:
-                master.weight.copy_(placed_like(weight, master.weight))
-        self._options = OptionMirror()
-        self._sync_options()
-        self._mirror_state()
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
+        with load_hooks(self, state_dict) as state_dict:
+            self._follow_groups()
+            load_into(self, state_dict)
+            self._options = OptionMirror()
+            self._sync_options()
+            self._list_masters()
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync_options()
         kept = ("flat", "max_grad_norm", "last_step", "optimizer", "_masters", "_backend_option")
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in kept}}
+        return {name: getattr(self, name) for name in ("defaults", "param_groups", *kept)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({name: value for name, value in state.items() if name != "state"})
         self._make_tools()
         for master in self._masters:
             master.reattach()
         self._sync_options()
-        if self.state:
-            self._mirror_state()
+        self._set_masters(self._masters)
+        if state.get("state"):  # halfstep 0.1 pickled a mirror of the inner state
+            self._list_masters()
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -204,6 +226,7 @@ class MasterWeights(Optimizer):
 
     def _make_tools(self) -> None:
         self._options = OptionMirror()
+        self._members: list[list[Tensor]] = []
         self._meter = GradientMeter(self._backend_option)
         self._to_masters, self._to_model = TensorCopier(self._backend_option), TensorCopier(self._backend_option)
 
@@ -212,29 +235,43 @@ class MasterWeights(Optimizer):
         for group, inner in zip(optimizer.param_groups, self._inner_groups, strict=True):
             group.clear()
             group.update(inner)
-        for master in self._masters:
-            param = master.params[0]
-            if master.is_copy and param in optimizer.state:
-                optimizer.state[master.weight] = {
-                    name: value.float() if isinstance(value, Tensor) and value.dtype == param.dtype else value
-                    for name, value in optimizer.state.pop(param).items()
-                }
+        StateView(optimizer, self._master_of).hand_to_masters(self._masters)
         return optimizer
 
-    def _check_group(self, group: Group) -> None:
-        first = len(parameters_of(self.param_groups[:-1]))
-        check_parameters(self.param_groups, dict(enumerate(group["params"], start=first)))
+    def _set_masters(self, masters: list[Master]) -> None:
+        self._masters = masters
+        self._master_of = {param: master for master in masters for param in master.params}
+
+    def _follow_groups(self) -> None:
+        """Makes new masters where someone has replaced or resized a parameter, or a lazy one has got its shape."""
+        members = [group["params"] for group in self.param_groups]
+        same = [list(map(id, params)) for params in members] == [list(map(id, params)) for params in self._members]
+        if same and not any(map(Master.is_outdated, self._masters)):
+            return
+        by_group = [updated_masters(params, self.flat, self._master_of) for params in members]
+        masters = list(itertools.chain.from_iterable(by_group))
+        kept = set(map(id, masters)) & set(map(id, self._masters))
+        self.state.hand_to_parameters([master for master in self._masters if id(master) not in kept])
+        for group, inner, own in zip(self.param_groups, self.optimizer.param_groups, by_group, strict=True):
+            inner["params"][:] = [master.weight for master in own]
+            if "param_names" in group and not self.flat:
+                inner["param_names"] = group["param_names"]
+        self._set_masters(masters)
+        self.state.hand_to_masters([master for master in masters if id(master) not in kept])
+        self._members = list(map(list, members))
 
     def _check_step(self) -> None:
         for index, param in enumerate(parameters_of(self.param_groups)):
             if param.grad is not None and param.grad.layout != torch.strided:
                 name = describe_parameter(self.param_groups, index)
                 raise TypeError(f"The {name} has a sparse gradient, which MasterWeights cannot take.")
-        if any(master.weight.dtype.itemsize < 4 for master in self._masters):
+            if param.grad is not None and param.dtype not in (*NARROW, *_WIDE):
+                check_parameters(self.param_groups, {index: param})
+        if any(master.weight.dtype in NARROW and not master.lazy for master in self._masters):
             raise RuntimeError("The model was cast to 16 bits after MasterWeights was built. Cast it first.")
 
     def _follow_edits(self, masters: list[Master]) -> None:
-        for param, piece in _copies(masters):
+        for param, piece in copied_pieces(masters):
             weight, master = local_part(param), local_part(piece)
             current_value(weight, master, out=master)
 
@@ -265,27 +302,21 @@ class MasterWeights(Optimizer):
                 master.weight.grad = original
 
     def _write_weights(self, masters: list[Master]) -> None:
-        moved = {param: piece for param, piece in _copies(masters) if param.grad is not None}
+        moved = {param: piece for param, piece in copied_pieces(masters) if param.grad is not None}
         if moved:
             self._to_model(list(map(local_part, moved.values())), list(map(local_part, moved)))
             torch.autograd.graph.increment_version(list(moved))
 
-    def _mirror_state(self) -> None:
-        """Shows the state under the model's parameters, where torch's distributed checkpoints look for it."""
-        self.state = defaultdict(dict)
+    def _list_masters(self) -> None:
+        """Shows them in `state`, where torch's distributed checkpoints look for the keys to load."""
         for master in self._masters:
-            entry = dict(self.optimizer.state.get(master.weight, {}))
-            if master.is_copy:
-                entry[MASTER_KEY] = master.weight.detach()
-            self.state[master.params[0]] = entry
+            master.listed = master.is_copy
 
     def _piece_of(self, param: Tensor) -> Tensor:
-        for master in self._masters:
-            for candidate, piece in zip(master.params, master.pieces, strict=True):
-                if candidate is param:
-                    return piece
-        raise ValueError("This tensor is not one of the optimizer's parameters.")
-
-
-def _copies(masters: list[Master]) -> Iterator[tuple[Tensor, Tensor]]:
-    return (pair for master in masters if master.is_copy for pair in zip(master.params, master.pieces, strict=True))
+        master = self._master_of.get(param)
+        if master is None or (not master.flat and master.is_outdated()):
+            self._follow_groups()
+            master = self._master_of.get(param)
+        if master is None:
+            raise ValueError("This tensor is not one of the optimizer's parameters.")
+        return master.piece_of(param)

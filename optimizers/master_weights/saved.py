@@ -4,49 +4,114 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from halfstep.optimizers.master_weights.copies import Master
+from halfstep.ops.tensors.sharding import placed_like
+from halfstep.optimizers.common.options import Group
+from halfstep.optimizers.master_weights.copies import Master, copied_pieces
+from halfstep.optimizers.master_weights.state_view import MASTER_KEY
+from halfstep.optimizers.state import templates
+from halfstep.optimizers.state.matching import aligned, comparable, names_of
 
-MASTER_KEY = "master_weight"
+if TYPE_CHECKING:
+    from halfstep.optimizers.master_weights.optimizer import MasterWeights
+
 STATE_VERSION = 1
 # It lives in the groups, which are all that a distributed checkpoint keeps besides the state.
-_VERSION_KEY = "master_weights_version"
+_HEADER_KEY = "master_weights_version"
 
 
-def add_masters(inner: dict[str, Any], masters: list[Master]) -> dict[str, Any]:
-    state = dict(inner["state"])
-    for key, master in zip(_keys(inner), masters, strict=True):
+class _Header(NamedTuple):
+    """Saved as one plain tuple, since old distributed checkpoints would fail on a new key. 0.1 saved the version."""
+
+    version: int = STATE_VERSION
+    stateful: int = 0  # how many of the group's tensors have state in the inner optimizer
+    flat_names: list[str] | None = None  # the parameters that its flat masters join
+
+
+def state_dict_of(wrapper: MasterWeights) -> dict[str, Any]:
+    inner = wrapper.optimizer.state_dict()
+    keys, groups = _keys(inner), []
+    state = {key: entry for key, entry in inner["state"].items() if not (isinstance(key, int) and entry == {})}
+    for group, outer in zip(inner["param_groups"], wrapper.param_groups, strict=True):
+        names = list(outer["param_names"]) if wrapper.flat and "param_names" in outer else None
+        header = _Header(STATE_VERSION, sum(key in state for key in group["params"]), names)
+        groups.append({**group, _HEADER_KEY: tuple(header)})
+    for key, master in zip(keys, wrapper._masters, strict=True):
         if master.is_copy:
             state[key] = {**state.get(key, {}), MASTER_KEY: master.weight.detach()}
-    groups = [{**group, _VERSION_KEY: STATE_VERSION} for group in inner["param_groups"]]
-    return {**inner, "state": state, "param_groups": groups}
+    saved = {**inner, "state": state, "param_groups": groups}
+    templates.remember(wrapper, saved, _HEADER_KEY)
+    return saved
 
 
-def take_masters(saved: Any, masters: list[Master]) -> tuple[dict[str, Any], list[Tensor | None]]:
-    """The inner optimizer's state, as a copy because torch would share its tensors, and each master if it is there."""
-    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
-        raise ValueError("An optimizer's state dict has the keys 'state' and 'param_groups'.")
-    groups = [dict(group) for group in saved["param_groups"]]
-    for group in groups:
-        if (version := group.pop(_VERSION_KEY, STATE_VERSION)) != STATE_VERSION:
-            raise ValueError(f"The state of MasterWeights has version {version!r}; expected {STATE_VERSION}.")
-    keys = _keys(saved)
-    if len(keys) != len(masters):
+def load_into(wrapper: MasterWeights, state_dict: Any) -> None:
+    """Nothing changes unless all of it fits."""
+    masters = wrapper._masters
+    _check_count(state_dict, masters)
+    saved = aligned(state_dict, wrapper.optimizer.param_groups)
+    headers = [_take_header(group) for group in saved["param_groups"]]
+    if wrapper.flat:
+        _check_flat_names(headers, wrapper.param_groups)
+    state, keys = dict(saved["state"]), _keys(saved)
+    entries = [dict(state.pop(key, {})) for key in keys]
+    if templates.was_filled_in(wrapper, state_dict):
+        missing = sum(header.stateful for header in headers) - sum(bool(e.keys() - {MASTER_KEY}) for e in entries)
+        templates.report_missing(missing, True, "fill the state dict that torch's get_optimizer_state_dict returns")
+
+    # torch would cast a lazy parameter's state to 16 bits, so it goes around the inner optimizer's loading.
+    waiting = {master.weight: entry for master, entry in zip(masters, entries, strict=True) if master.lazy and entry}
+    weights = [_take_master(key, entry, master) for key, entry, master in zip(keys, entries, masters, strict=True)]
+    state.update({key: e for key, e, master in zip(keys, entries, masters, strict=True) if e and not master.lazy})
+    wrapper.optimizer.load_state_dict({**saved, "state": copy.deepcopy(state)})  # torch would share the tensors
+    wrapper.optimizer.state.update({param: _copy_beside(param, entry) for param, entry in waiting.items()})
+    for weight, master in zip(weights, masters, strict=True):
+        if weight is None:
+            for param, piece in copied_pieces([master]):
+                piece.copy_(param)
+        elif master.is_copy:
+            master.weight.copy_(placed_like(weight, master.weight))
+
+
+def _check_count(state_dict: Any, masters: list[Master]) -> None:
+    if isinstance(state_dict, Mapping) and "param_groups" in state_dict and len(_keys(state_dict)) != len(masters):
         raise ValueError(
-            f"The state covers {len(keys)} tensors and this optimizer {len(masters)}. "
+            f"The state covers {len(_keys(state_dict))} tensors and this optimizer {len(masters)}. "
             "Were the parameters or `flat` different?"
         )
-    state = {key: dict(entry) for key, entry in saved["state"].items()}
-    weights = [state.get(key, {}).pop(MASTER_KEY, None) for key in keys]
-    for key, weight, master in zip(keys, weights, masters, strict=True):
-        if weight is not None and weight.shape != master.weight.shape:
-            expected = tuple(master.weight.shape)
-            raise ValueError(f"Saved master {key} has shape {tuple(weight.shape)}; expected {expected}.")
-    state = copy.deepcopy({key: entry for key, entry in state.items() if entry})
-    return {**saved, "state": state, "param_groups": groups}, weights
+
+
+def _take_header(group: Group) -> _Header:
+    saved = group.pop(_HEADER_KEY, STATE_VERSION)
+    fields = saved if isinstance(saved, (tuple, list)) else [saved]
+    if fields[0] != STATE_VERSION:
+        raise ValueError(f"The state of MasterWeights has version {fields[0]!r}; expected {STATE_VERSION}.")
+    return _Header(*fields)
+
+
+def _check_flat_names(headers: list[_Header], groups: list[Group]) -> None:
+    theirs, ours = [header.flat_names or [] for header in headers], names_of(groups)
+    if ours and any(theirs):
+        theirs, ours = comparable(theirs, ours)
+        if theirs != ours:
+            raise ValueError(
+                "The saved flat masters join parameters of other names, or in another order. Build the optimizer with "
+                "the parameters that it was saved with, or without names to load by position."
+            )
+
+
+def _take_master(key: Any, entry: dict[str, Any], master: Master) -> Tensor | None:
+    weight: Tensor | None = None if master.lazy else entry.pop(MASTER_KEY, None)
+    if weight is not None and weight.shape != master.weight.shape:
+        raise ValueError(f"Saved master {key} has shape {tuple(weight.shape)}; expected {tuple(master.weight.shape)}.")
+    return weight
+
+
+def _copy_beside(param: Tensor, entry: dict[str, Any]) -> dict[str, Any]:
+    moments = {key: t.to(param.device) for key, t in entry.items() if isinstance(t, Tensor) and key != "step"}
+    return copy.deepcopy({**entry, **moments})
 
 
 def _keys(state_dict: Mapping[str, Any]) -> list[Any]:

@@ -12,8 +12,12 @@ from torch.nn.parameter import is_lazy
 
 from halfstep.optimizers.common.naming import describe_parameter
 from halfstep.optimizers.common.options import Group, clip_norm_of, parse_option
+from halfstep.optimizers.state import templates
+from halfstep.optimizers.state.casts import CastCheck
 from halfstep.optimizers.state.convert import State, StateError, converted
-from halfstep.optimizers.state.saved import BOOKKEEPING, check_outline, check_signature, extra_entries
+from halfstep.optimizers.state.matching import aligned, is_keyed_by_name
+from halfstep.optimizers.state.recipe import Recipe
+from halfstep.optimizers.state.saved import BOOKKEEPING, check_version, extra_entries
 
 if TYPE_CHECKING:
     from halfstep.optimizers.base import FusedOptimizer
@@ -21,13 +25,15 @@ if TYPE_CHECKING:
 
 @torch.no_grad()
 def load(optimizer: FusedOptimizer, state_dict: Mapping[str, Any]) -> None:
-    check_outline(state_dict, optimizer.param_groups)
+    as_given, state_dict = state_dict, aligned(state_dict, optimizer.param_groups)
+    check_version(state_dict)
     groups = [
         _merged_group(saved, current, optimizer.defaults, optimizer._built_options)
         for saved, current in zip(state_dict["param_groups"], optimizer.param_groups, strict=True)
     ]
     clip_norm_of(groups)
     state = {**extra_entries(state_dict), **_loaded_state(optimizer, state_dict, groups)}
+    _report_missing(state_dict, groups, templates.was_filled_in(optimizer, as_given))
     _adopt_groups(optimizer.param_groups, groups)
     optimizer.state.clear()
     optimizer.state.update(state)
@@ -35,12 +41,10 @@ def load(optimizer: FusedOptimizer, state_dict: Mapping[str, Any]) -> None:
 
 def _merged_group(saved: Group, current: Group, defaults: Mapping[str, Any], kept: Collection[str]) -> Group:
     """The saved hyperparameters win, as in torch. The options in `kept` stay as the optimizer was built."""
-    ignored = {"params", "step", *BOOKKEEPING, *kept}
+    ignored = {"params", "step", "master_weights_version", *BOOKKEEPING, *kept}
     if "format_version" not in saved:
         ignored.add("max_grad_norm")  # other libraries clip elsewhere, or save a 0 that they never use
     group = {**current, **{key: copy.deepcopy(value) for key, value in saved.items() if key not in ignored}}
-    if "param_names" in current:
-        group["param_names"] = current["param_names"]
     group.update({key: parse_option(key, group[key], default) for key, default in defaults.items() if key in group})
     return group
 
@@ -70,18 +74,50 @@ def _loaded_state(
     index = 0
     for saved_group, group in zip(state_dict["param_groups"], groups, strict=True):
         recipe = optimizer._recipe(group)
-        signatures = saved_group.get("state_formats") or [""] * len(group["params"])
-        for key, param, signature in zip(saved_group["params"], group["params"], signatures, strict=True):
-            if saved := state_dict["state"].get(key):
-                try:
-                    check_signature(saved, signature)
-                    if "step" in saved_group:  # as apex has it
-                        saved = {"step": saved_group["step"], **saved}
-                    if is_lazy(param):  # the first step converts it, once there is a shape
-                        states[param] = copy.deepcopy(dict(saved))
-                    else:
-                        states[param] = converted(saved, param, recipe.rule, recipe.storage_for(param))
-                except StateError as error:
-                    raise ValueError(f"The saved state of {describe_parameter(groups, index)} {error}.") from None
-            index += 1
+        entries = _entries(state_dict, saved_group)
+        saved_options = {key: saved_group[key] for key in optimizer._built_options if key in saved_group}
+        is_ours = "format_version" in saved_group
+        check_cast = CastCheck(
+            saved_group, entries, optimizer._recipe({**group, **saved_options}) if is_ours else recipe
+        )
+        for position, (entry, param) in enumerate(zip(entries, group["params"], strict=True)):
+            try:
+                if is_ours and entry and not _holds_moments(entry, recipe):
+                    states[param] = copy.deepcopy(dict(entry))
+                elif entry:
+                    check_cast(position, entry, param)
+                    states[param] = _converted(entry, saved_group, param, recipe)
+            except StateError as error:
+                name = describe_parameter(groups, index + position)
+                raise ValueError(f"The saved state of {name} {error}.") from None
+        index += len(entries)
     return states
+
+
+def _entries(state_dict: Mapping[str, Any], saved_group: Group) -> list[Mapping[str, Any]]:
+    return [state_dict["state"].get(key) or {} for key in saved_group["params"]]
+
+
+def _holds_moments(entry: Mapping[str, Any], recipe: Recipe) -> bool:
+    """If not, it holds only what a user has noted there, perhaps of a parameter that is never trained."""
+    return "step" in entry or any(moment.name in entry for moment in recipe.rule.moments)
+
+
+def _converted(entry: Mapping[str, Any], saved_group: Group, param: Tensor, recipe: Recipe) -> State:
+    shared_step = {"step": saved_group["step"]} if "step" in saved_group else {}  # as apex has it
+    if is_lazy(param):  # the first step converts it, once there is a shape
+        return copy.deepcopy({**shared_step, **entry})
+    return converted({**shared_step, **entry}, param, recipe.rule, recipe.storage_for(param))
+
+
+def _report_missing(state_dict: Mapping[str, Any], groups: Sequence[Group], filled_in: bool) -> None:
+    missing = 0
+    for saved_group, group in zip(state_dict["param_groups"], groups, strict=True):
+        record, entries = saved_group.get("state_formats") or [], _entries(state_dict, saved_group)
+        lost = sum(map(bool, record)) - sum(map(bool, entries))
+        none_arrived = not any(entries) and any(param.requires_grad for param in group["params"])
+        # A record of another length is that of another pipeline stage.
+        if lost > 0 and (len(record) == len(entries) or none_arrived):
+            missing += lost
+            filled_in |= none_arrived and is_keyed_by_name(saved_group)
+    templates.report_missing(missing, filled_in, "call optimizer.prepare() before asking for the state dict to fill")

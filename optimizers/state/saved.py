@@ -1,44 +1,48 @@
-"""The layout of a state dict: stamping ours, and checking anyone's."""
+"""The layout of a fused optimizer's state dict: its version, and its record of what was saved.
+
+No key may be added to the groups, or to the state under options that 0.1 had: a distributed checkpoint is loaded by
+filling in the loader's own state dict, and fails on any key that it lacks.
+"""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep.optimizers.common.options import Group
-from halfstep.optimizers.state.convert import StateError, sendable
+from halfstep.optimizers.state import templates
+from halfstep.optimizers.state.casts import signature
+from halfstep.optimizers.state.convert import sendable
 
 FORMAT_VERSION = 1
+# Marks a group whose state halfstep 0.1 would misread, so that it refuses it.
+_EXTENDED_VERSION = 1.1
+_EXTENDED_KEYS = {"ema_offset", "grad_share"}
 # These live in the groups, which are all that distributed checkpoints and other wrappers keep besides the state.
 BOOKKEEPING = {"format_version": FORMAT_VERSION, "state_formats": None}
 
 
 def stamp(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """Records each tensor's dtype, because a distributed checkpoint casts to the loader's dtypes without a word."""
-    state_dict["state"] = {
-        key: sendable(entry) if isinstance(entry, dict) else entry for key, entry in state_dict["state"].items()
-    }
+    """Completes the state dict that torch has made."""
+    state = {key: sendable(entry) if isinstance(entry, dict) else entry for key, entry in state_dict["state"].items()}
+    state_dict["state"] = state
     for group in state_dict["param_groups"]:
-        group["state_formats"] = [_signature(state_dict["state"].get(index, {})) for index in group["params"]]
+        entries = [state.get(index, {}) for index in group["params"]]
+        extended = group.get("moments") == "int4" or any(_EXTENDED_KEYS & entry.keys() for entry in entries)
+        group["format_version"] = _EXTENDED_VERSION if extended else FORMAT_VERSION
+        group["state_formats"] = list(map(signature, entries))
+    templates.remember(optimizer, state_dict, "state_formats")
 
 
-def check_outline(state_dict: Any, groups: Sequence[Group]) -> None:
-    if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
-        found = list(state_dict) if isinstance(state_dict, Mapping) else type(state_dict).__name__
-        raise ValueError(f"An optimizer's state dict has the keys 'state' and 'param_groups'; found {found}.")
-    for saved in state_dict["param_groups"]:
-        if saved.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+def check_version(state_dict: Mapping[str, Any]) -> None:
+    for group in state_dict["param_groups"]:
+        if group.get("format_version", FORMAT_VERSION) not in (FORMAT_VERSION, _EXTENDED_VERSION):
             raise ValueError(
-                f"The optimizer state has format version {saved['format_version']}, but this halfstep reads only "
-                f"version {FORMAT_VERSION}. Upgrade halfstep."
+                f"The optimizer state has format version {group['format_version']}, but this halfstep reads only "
+                f"versions {FORMAT_VERSION} and {_EXTENDED_VERSION}. Upgrade halfstep."
             )
-    theirs, ours = ([len(group.get("params", ())) for group in side] for side in (state_dict["param_groups"], groups))
-    if theirs != ours:
-        raise ValueError(f"The saved groups have {theirs} parameters, but the optimizer's have {ours}.")
 
 
 def extra_entries(state_dict: Mapping[str, Any]) -> dict[Any, Any]:
@@ -49,17 +53,3 @@ def extra_entries(state_dict: Mapping[str, Any]) -> dict[Any, Any]:
         if isinstance(value, Mapping) and value and (str(key).isdigit() or "exp_avg" in value):
             raise ValueError(f"The saved state has an entry {key!r}, which none of its groups lists.")
     return copy.deepcopy(extras)
-
-
-def _signature(state: Mapping[str, Any]) -> str:
-    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor) and key != "step"}
-    return " ".join(f"{key}={str(value.dtype).removeprefix('torch.')}" for key, value in tensors.items())
-
-
-def check_signature(saved: Mapping[str, Any], signature: str) -> None:
-    found = _signature(saved)
-    if not set(signature.split()) <= set(found.split()):
-        raise StateError(
-            f"was saved as ({signature}) but arrives as ({found}). Something has cast it or dropped a part; "
-            "to load a distributed checkpoint, build the optimizer with the formats that it was saved in"
-        )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from gloo_ranks import on_ranks
+from distributed.gloo_ranks import on_ranks
 
 import halfstep
 

@@ -1,15 +1,16 @@
 """MasterWeights makes any torch optimizer behave on 16-bit weights as it would on fp32 ones."""
 
 import copy
+import functools
 import io
 import math
 import pickle
 
 import pytest
 import torch
-from scaling import assert_same, snapshot
 
 import halfstep
+from reference import snapshot
 
 SHAPES = [(5, 7), (), (0,), (9,)]
 DTYPES = [torch.float16, torch.bfloat16, torch.float16, torch.float32]
@@ -19,6 +20,7 @@ RULES = {
     "fused": lambda groups: torch.optim.AdamW(groups, lr=0.01, fused=True),
     "adagrad": lambda groups: torch.optim.Adagrad(groups, lr=0.01),
 }
+assert_same = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 both_layouts = pytest.mark.parametrize("flat", [False, True], ids=["per_tensor", "flat"])
 
 
@@ -146,7 +148,7 @@ def test_it_continues_bit_for_bit(way, flat):
             load()
     train(optimizer, range(3, 6))
     train(resumed, range(3, 6))
-    assert_same(snapshot(resumed), snapshot(optimizer))
+    assert snapshot(resumed) == snapshot(optimizer)
 
 
 def test_state_moves_from_torch_and_to_halfstep():
@@ -178,7 +180,7 @@ def test_state_that_does_not_fit_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             optimizer.load_state_dict(state)
-    assert_same(snapshot(optimizer), before)
+    assert snapshot(optimizer) == before
 
 
 def test_backward_through_a_stepped_weight_is_an_error():
@@ -201,8 +203,8 @@ def test_misuse_is_named():
         halfstep.MasterWeights([param], lambda _: torch.optim.SGD([param]), flat=True)
     with pytest.raises(halfstep.ConfigError, match="max_grad_norm"):
         halfstep.MasterWeights([param], RULES["sgd"], max_grad_norm=-1)
-    with pytest.raises(halfstep.ConfigError, match="int64"):
-        halfstep.MasterWeights([torch.ones(1, dtype=torch.int64)], RULES["sgd"])
+    with pytest.raises(halfstep.ConfigError, match="complex64"):
+        halfstep.MasterWeights([torch.ones(1, dtype=torch.complex64, requires_grad=True)], RULES["sgd"])
     optimizer = halfstep.MasterWeights([("table", param)], RULES["sgd"])
     param.grad = torch.ones(2).to_sparse()
     with pytest.raises(TypeError, match=r"'table'.*sparse"):

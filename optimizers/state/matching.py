@@ -1,0 +1,109 @@
+"""Decides which saved state belongs to which parameter: by name if both sides have names, and else by position."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from halfstep.optimizers.common.options import Group
+
+Names = list[list[str]]  # for each group
+
+# What DDP, torch.compile, activation checkpointing, FSDP and Lightning add to a parameter's name.
+_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
+_BY_POSITION = "To load by position anyway, delete 'param_names' from the saved groups."
+
+
+def aligned(state_dict: Any, groups: Sequence[Group]) -> dict[str, Any]:
+    """The state dict with its groups, and their lists of parameters, in the order of `groups`."""
+    if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
+        found = list(state_dict) if isinstance(state_dict, Mapping) else type(state_dict).__name__
+        raise ValueError(f"An optimizer's state dict has the keys 'state' and 'param_groups'; found {found}.")
+    saved = [{"params": [], **group} for group in state_dict["param_groups"]]
+    ours = names_of(groups)
+    theirs = ours and _saved_names(saved, ours)
+    if ours and theirs:
+        saved = _by_name(saved, *comparable(theirs, ours))
+    their_sizes, our_sizes = ([len(group["params"]) for group in side] for side in (saved, groups))
+    if their_sizes != our_sizes:
+        raise ValueError(f"The saved groups have {their_sizes} parameters, but the optimizer's have {our_sizes}.")
+    for group, current in zip(saved, groups, strict=True):
+        if "param_names" in current or is_keyed_by_name(group):
+            group.pop("param_names", None)
+    return {**state_dict, "param_groups": saved}
+
+
+def is_keyed_by_name(saved_group: Group) -> bool:
+    """Whether torch.distributed.checkpoint made it. It lists the loader's parameters beside the saver's options."""
+    return any(isinstance(key, str) for key in saved_group["params"])
+
+
+def names_of(groups: Sequence[Group]) -> Names | None:
+    names = [list(group.get("param_names", ())) for group in groups]
+    return names if all(len(own) == len(group["params"]) for own, group in zip(names, groups, strict=True)) else None
+
+
+def comparable(theirs: Names, ours: Names) -> tuple[Names, Names]:
+    """Both sides without the parts that only say how the model was wrapped."""
+    if _all(theirs) == _all(ours):
+        return theirs, ours
+    theirs, ours = (
+        [[".".join(part for part in str(name).split(".") if part not in _WRAPPERS) for name in names] for names in side]
+        for side in (theirs, ours)
+    )
+    return _without_prefix(theirs, ours), _without_prefix(ours, theirs)
+
+
+def _all(names: Names) -> set[str]:
+    return {name for group in names for name in group}
+
+
+def _without_prefix(names: Names, others: Names) -> Names:
+    """Undoes one enclosing module, such as "model.", if that is all that tells the two sides apart."""
+    shortest, other = (min(_all(side), key=len, default="") for side in (names, others))
+    prefix = shortest[: max(len(shortest) - len(other), 0)]
+    if prefix.endswith(".") and _all(names) == {prefix + name for name in _all(others)}:
+        return [[name.removeprefix(prefix) for name in group] for group in names]
+    return names
+
+
+def _saved_names(saved: Sequence[Group], ours: Names) -> Names | None:
+    if not any(map(is_keyed_by_name, saved)):
+        return names_of(saved)
+    # The saver's `param_names` may be in another order than these keys, or those of another pipeline stage.
+    keys = [list(group["params"]) for group in saved]
+    same_names = len({frozenset(_all(side)) for side in comparable(keys, ours)}) == 1
+    return keys if same_names or keys == names_of(saved) else None
+
+
+def _by_name(saved: list[Group], theirs: Names, ours: Names) -> list[Group]:
+    if theirs == ours:
+        return saved
+    if _all(theirs) != _all(ours):
+        raise ValueError(
+            f"The saved state is of other parameters. Only it has: {_some(_all(theirs) - _all(ours))}. "
+            f"Only the optimizer has: {_some(_all(ours) - _all(theirs))}. {_BY_POSITION}"
+        )
+    if any(sum(map(len, side)) != len(_all(side)) for side in (theirs, ours)):
+        raise ValueError(f"The saved parameters are in another order, and their names are not unique. {_BY_POSITION}")
+    if sorted(map(sorted, theirs)) != sorted(map(sorted, ours)):
+        moved = next((names for names in ours if sorted(names) not in map(sorted, theirs)), [])
+        raise ValueError(
+            f"The parameters were saved in other groups: none holds exactly {_some(set(moved))}. Build the optimizer "
+            "with the groups that it was saved with."
+        )
+    holding = defaultdict(list)  # several groups may be empty
+    for group, names in zip(saved, theirs, strict=True):
+        holding[frozenset(names)].append((group, {name: position for position, name in enumerate(names)}))
+    matched = []
+    for names in ours:
+        group, positions = holding[frozenset(names)].pop(0)
+        lists = [key for key in ("params", "state_formats") if len(group.get(key) or ()) == len(names)]
+        matched.append({**group, **{key: [group[key][positions[name]] for name in names] for key in lists}})
+    return matched
+
+
+def _some(names: set[str]) -> str:
+    shown = sorted(map(repr, names))
+    return ", ".join(shown[:3]) + (f" and {len(shown) - 3} more" if len(shown) > 3 else "") or "nothing"
