@@ -140,9 +140,10 @@ def _resumes_exactly(trial: _Trial) -> None:
 def _copies_are_independent(trial: _Trial) -> None:
     original = trial.start()
     trial.run(original, (1,))
-    duplicate = copy.deepcopy(original)
-    for optimizer in original, duplicate:
-        trial.run(optimizer, (2, 3))
+    duplicate, before = copy.deepcopy(original), _weights(original)
+    trial.run(duplicate, (2, 3))
+    _require(torch.equal(_weights(original), before), "stepping a copy moved the original's weights")
+    trial.run(original, (2, 3))
     _require_same_weights(original, duplicate)
 
 

@@ -9,16 +9,41 @@ import halfstep
 from halfstep.check import sample_programs
 from halfstep.ops import backends
 from halfstep.ops.runtimes import cpu
-from reference import noise, snapshot, take_steps
+from reference import Reference, noise, snapshot, take_steps
 
 
-@pytest.mark.parametrize("path", cpu.PATHS)
-def test_each_path_keeps_the_contract(path, monkeypatch):
-    if path not in cpu.supported_paths():
-        pytest.skip(f"this processor cannot run {path}")
-    monkeypatch.setenv("HALFSTEP_CPU_PATH", path)
-    assert backends.runtime_for(torch.device("cpu")).kind == path
+@pytest.fixture(params=cpu.PATHS)
+def path(request, monkeypatch):
+    if request.param not in cpu.supported_paths():
+        pytest.skip(f"this processor cannot run {request.param}")
+    monkeypatch.setenv("HALFSTEP_CPU_PATH", request.param)
+    assert backends.runtime_for(torch.device("cpu")).kind == request.param
+
+
+def test_each_path_keeps_the_contract(path):
     halfstep.check_optimizer(halfstep.LAMB, backend="fused")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "formats", "tolerance"),
+    [
+        (torch.float32, {}, 1e-5),
+        (torch.bfloat16, {"moments": "fp16", "weights": "split16"}, 1e-3),
+        (torch.bfloat16, {"moments": "int8", "weights": "split8"}, 2e-2),
+    ],
+    ids=["fp32", "fp16", "int8"],
+)
+def test_each_paths_adamw_matches_the_independent_reference(path, dtype, formats, tolerance):
+    # Rows that end in a short block, and sizes that end in a part of a vector.
+    params = [noise(shape, 0, dtype).requires_grad_() for shape in ((24, 203), (37,), ())]
+    options = {"lr": 0.05, "eps": 0.01, "weight_decay": 0.1, "max_grad_norm": 20.0}
+    optimizer = halfstep.AdamW(params, backend="fused", **options, **formats)
+    reference = Reference("AdamW", params, **options)
+    starts = [weight.clone() for weight in reference.weights]
+    take_steps(optimizer, range(1, 6), reference, scale=2.0)
+    for param, start, expected in zip(params, starts, reference.weights, strict=True):
+        error, moved = (optimizer.full_precision(param) - expected).abs(), (expected - start).abs().mean()
+        assert error.mean() < tolerance * moved and error.max() < 50 * tolerance * moved
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or "avx512" in cpu.supported_paths(), reason="not needed here")

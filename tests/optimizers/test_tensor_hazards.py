@@ -105,7 +105,7 @@ def test_more_groups_than_one_launch_holds(backend):
         torch.testing.assert_close(param.detach().cpu().double(), reference.weights[0], rtol=0, atol=1e-6)
 
 
-def test_groups_may_mix_dtypes_rules_and_backends(backend):
+def test_groups_may_mix_dtypes_and_backends(backend):
     dtypes = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.bfloat16]
     params = [backend.param(noise(300, 0), dtype) for dtype in dtypes]
     groups = [{"params": params[:3]}, {"params": params[3:], "backend": "portable", "weights": "master"}]

@@ -1,0 +1,155 @@
+"""Random sequences of everything that users do between steps, against float64."""
+
+import copy
+import io
+import math
+import pickle
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import halfstep
+from reference import Reference, noise, params_of
+
+MAX_NORM = 4.0
+seeds = st.integers(0, 2**20)
+rates = st.sampled_from([0.0, 0.003, 0.02])
+# The default formats of these dtypes hold fp32 exactly.
+dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
+members = st.lists(st.tuples(st.sampled_from([(), (0,), (5,), (3, 67)]), dtypes), min_size=1, max_size=3)
+
+
+class History(RuleBasedStateMachine):
+    """Each parameter has a name and a float64 twin of its own. Only the clipping and skipping join them."""
+
+    def __init__(self, make, backend):
+        super().__init__()
+        self.make, self.backend = make, backend
+        self.twins = {}
+
+    def params(self):
+        names = [name for group in self.optimizer.param_groups for name in group["param_names"]]
+        return dict(zip(names, params_of(self.optimizer), strict=True))
+
+    def pick(self, seed):
+        name = list(self.twins)[seed % len(self.twins)]
+        return self.params()[name], self.twins[name]
+
+    def new_group(self, members, lr):
+        params = []
+        for shape, dtype in members:
+            name, param = f"p{len(self.twins)}", self.backend.param(noise(shape, len(self.twins)), dtype)
+            self.twins[name] = Reference("AdamW", [param], lr=lr)
+            params.append((name, param))
+        return {"params": params, "lr": lr}
+
+    @initialize(members=members, seed=seeds)
+    def start(self, members, seed):
+        self.optimizer = self.make([self.new_group(members, 0.02)])
+        self.step(seed, missing=0, scale=None, overflow=False)
+
+    @precondition(lambda self: len(self.optimizer.param_groups) < 3)
+    @rule(members=members, lr=rates)
+    def add_group(self, members, lr):
+        self.optimizer.add_param_group(self.new_group(members, lr))
+
+    @rule(seed=seeds, missing=st.integers(0, 511), scale=st.sampled_from([None, 8.0]), overflow=st.booleans())
+    def step(self, seed, missing, scale, overflow):
+        params = self.params()
+        for index, param in enumerate(params.values()):
+            present = param.requires_grad and not missing >> index & 1
+            param.grad = self.backend.tensor(noise(param.shape, seed + index), param.dtype) if present else None
+        grads = {name: param.grad for name, param in params.items() if param.grad is not None}
+        if overflow and (filled := [grad for grad in grads.values() if grad.numel()]):
+            filled[seed % len(filled)].view(-1)[-1] = math.inf
+        self.optimizer.step(scale=scale)
+        norm = math.hypot(*(float(grad.double().norm()) for grad in grads.values())) / (scale or 1)
+        assert bool(self.optimizer.last_step.skipped) == math.isinf(norm)
+        for name, grad in grads.items() if math.isfinite(norm) else ():
+            self.twins[name].step([grad], scale=(scale or 1) * max(1, norm / MAX_NORM))
+
+    @rule(seed=seeds)
+    def step_on_all(self, seed):
+        self.step(seed, missing=0, scale=None, overflow=False)
+
+    @rule(seed=seeds)
+    def freeze_or_thaw(self, seed):
+        param, _ = self.pick(seed)
+        param.requires_grad_(not param.requires_grad)
+
+    @rule(seed=seeds, lr=rates)
+    def change_lr(self, seed, lr):
+        group = self.optimizer.param_groups[seed % len(self.optimizer.param_groups)]
+        group["lr"] = lr
+        for name in group["param_names"]:
+            self.twins[name].options["lr"] = lr
+
+    @rule(seed=seeds, how=st.sampled_from(["prune", "move", "set"]))
+    def edit_weight(self, seed, how):
+        param, twin = self.pick(seed)
+        if how == "prune":
+            param.data.zero_()
+            twin.weights[0].zero_()
+        elif how == "move":
+            param.data = self.backend.tensor(param)
+        else:
+            value = noise(param.shape, seed, param.dtype).float()
+            self.optimizer.set_full_precision(param, value.to(param.device))
+            twin.weights[0].copy_(value)
+
+    @rule(seed=seeds, how=st.sampled_from(["delete", "replace", "halve"]))
+    def edit_state(self, seed, how):
+        param, twin = self.pick(seed)
+        if how == "delete":
+            self.optimizer.state.pop(param, None)
+            twin.state[0].update(t=0, m=0.0, v=0.0)
+            twin.weights[0].copy_(self.optimizer.full_precision(param))  # the low bits may have been in the state
+        elif "exp_avg" in self.optimizer.state.get(param, {}):
+            state = self.optimizer.state[param]
+            state["exp_avg"] = state["exp_avg"] / 2 if how == "replace" else state["exp_avg"].div_(2)
+            twin.state[0]["m"] /= 2
+
+    @rule(backwards=st.booleans())
+    def save_and_load(self, backwards):
+        torch.save(self.optimizer.state_dict(), file := io.BytesIO())
+        order = -1 if backwards else 1
+        params = {name: self.backend.tensor(p).requires_grad_(p.requires_grad) for name, p in self.params().items()}
+        groups = [[(name, params[name]) for name in g["param_names"][::order]] for g in self.optimizer.param_groups]
+        self.optimizer = self.make([{"params": group} for group in groups[::order]])
+        self.optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+
+    @rule(pickled=st.booleans())
+    def go_on_with_a_copy(self, pickled):
+        self.optimizer = pickle.loads(pickle.dumps(self.optimizer)) if pickled else copy.deepcopy(self.optimizer)
+
+    @invariant()
+    def weights_and_counts_are_those_of_float64(self):
+        for name, param in self.params().items():
+            twin = self.twins[name]
+            assert int(self.optimizer.state.get(param, {}).get("step", 0)) == twin.state[0]["t"]
+            actual = self.optimizer.full_precision(param).cpu().double()
+            torch.testing.assert_close(actual, twin.weights[0], rtol=0, atol=3e-6)
+
+
+@pytest.mark.parametrize("kind", ["AdamW", "MasterWeights"])
+def test_any_history_matches_float64(kind, backend):
+    def make(groups):
+        options = {"max_grad_norm": MAX_NORM, "backend": backend.option}
+        if kind == "AdamW":
+            return halfstep.AdamW(groups, **options)
+        return halfstep.MasterWeights(groups, torch.optim.AdamW, **options)
+
+    examples = 4 if backend.emulator else 20
+    run_state_machine_as_test(
+        lambda: History(make, backend), settings=settings(max_examples=examples, stateful_step_count=25)
+    )
