@@ -4,11 +4,11 @@ Run anything on it with tests/virtual_gpu/python in place of python:
 
     tests/virtual_gpu/python script.py
     tests/virtual_gpu/python -m halfstep.check --kernels-only
-    tests/virtual_gpu/python -m pytest -m virtual_gpu     # the tests of the machine code
     tests/virtual_gpu/python -m pytest -m cuda -k NAME    # the tests for a real GPU; those that need one are skipped
     python benchmarks/instructions.py --help              # instructions for each element, by opcode or by line
+    pytest -m virtual_gpu                                 # the tests of the machine code, which start it themselves
 
-That is `python -m virtual_gpu` with tests/ on PYTHONPATH. A program can also call `virtual_gpu.install()`, before its
+The first is `python -m virtual_gpu` with tests/ on PYTHONPATH. A program can also call `virtual_gpu.install()`, before its
 first backward pass. cuda:0 is an sm_90 and cuda:1 an sm_80; VIRTUAL_GPUS=80 or VIRTUAL_GPUS=90,90 chooses others.
 
     with virtual_gpu.recording() as launches:

@@ -1,4 +1,4 @@
-"""The Python side of the stand-in device: the functions of `torch.cuda`, and saving and loading its tensors."""
+"""The Python side of the stand-in device: the functions of `torch.cuda`, and the methods of its storages."""
 
 import contextlib
 import ctypes
@@ -50,6 +50,13 @@ def allocation_finder():
     return ctypes.cast(native.device().find_allocation, ctypes.c_void_p)
 
 
+def owner_of(address):
+    """The index of the GPU that has allocated this address, or None."""
+    start_size_and_device = (ctypes.c_uint64 * 3)()
+    found = native.device().find_allocation(ctypes.c_uint64(address), start_size_and_device)
+    return start_size_and_device[2] % 2**32 if found else None
+
+
 def install(architectures):
     # It looks at torch.cuda once, as it is imported, and must find no GPU to compile for.
     import torch._dynamo
@@ -95,8 +102,9 @@ def install(architectures):
         reset_peak_memory_stats=lambda device=None: library.reset_peak(_index(device)),
     )
     torch.Tensor.record_stream = _do_nothing
+    _replace_for_cuda(torch.Tensor, "to_sparse", _refuse("sparse tensors"))
     _share_the_cpu_generator()
-    _allow_saving()
+    _provide_storages()
 
 
 def _share_the_cpu_generator():
@@ -108,8 +116,8 @@ def _share_the_cpu_generator():
         )
 
 
-def _allow_saving():
-    """A CPU build cannot make a CUDA storage by itself, but it can make a tensor."""
+def _provide_storages():
+    """A CPU build cannot make or resize a CUDA storage, as copying, saving and FSDP2 do."""
 
     def as_tensor(storage):
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
@@ -117,13 +125,23 @@ def _allow_saving():
     def restore(storage, location):
         return as_tensor(storage).to(location).untyped_storage() if location.startswith("cuda") else None
 
-    for name in "clone", "cpu":
+    def resize(storage, size):
+        native.device().resize_storage(ctypes.c_void_p(storage._cdata), ctypes.c_size_t(size))
+        return storage
 
-        def through_tensor(storage, name=name, original=getattr(torch.UntypedStorage, name)):  # noqa: B008
-            return getattr(as_tensor(storage), name)().untyped_storage() if storage.is_cuda else original(storage)
-
-        setattr(torch.UntypedStorage, name, through_tensor)
+    _replace_for_cuda(torch.UntypedStorage, "clone", lambda storage: as_tensor(storage).clone().untyped_storage())
+    _replace_for_cuda(torch.UntypedStorage, "cpu", lambda storage: as_tensor(storage).cpu().untyped_storage())
+    _replace_for_cuda(torch.UntypedStorage, "resize_", resize)
     torch.serialization.register_package(0, _do_nothing, restore)
+
+
+def _replace_for_cuda(cls, name, replacement):
+    original = getattr(cls, name)
+
+    def method(self, *arguments, **keywords):
+        return (replacement if self.is_cuda else original)(self, *arguments, **keywords)
+
+    setattr(cls, name, method)
 
 
 def _index(device):

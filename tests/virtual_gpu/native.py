@@ -30,6 +30,7 @@ def device():
     flags = ["-std=c++20", "-O1", "-fexceptions", f"-I{root}/include", f"-L{root}/lib", "-Wl,--no-as-needed"]
     flags += ["-ltorch_cpu", "-lc10"]
     library = ctypes.CDLL(str(build_library("virtual-gpu-device", files, ["device/operators.cpp"], flags)))
+    library.find_allocation.restype = ctypes.c_bool
     library.allocated_bytes.restype = library.peak_bytes.restype = ctypes.c_uint64
     return library
 

@@ -1,6 +1,9 @@
 // Device memory is host memory, with a record of each allocation's size and device.
 #pragma once
 
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/StorageImpl.h>
+
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -53,6 +56,14 @@ struct Allocator final : c10::Allocator {
 
 inline Allocator allocator;
 REGISTER_ALLOCATOR(c10::kCUDA, &allocator)
+
+EXPORT void resize_storage(c10::StorageImpl* storage, size_t size) {
+  const c10::DeviceGuard guard(storage->device());
+  c10::DataPtr resized = allocator.allocate(size);
+  if (const size_t kept = std::min(size, storage->nbytes())) memcpy(resized.get(), storage->data(), kept);
+  storage->set_data_ptr_noswap(std::move(resized));
+  storage->set_nbytes(size);
+}
 
 // Finds the allocation that holds an address, or that the address has just overrun.
 EXPORT bool find_allocation(uint64_t address, Allocation* found) {

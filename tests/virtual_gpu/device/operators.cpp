@@ -54,12 +54,7 @@ void grow_storage(const Tensor& tensor) {
   c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
   const size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
                                                          tensor.storage_offset());
-  if (needed <= storage.nbytes()) return;
-  const c10::DeviceGuard guard(tensor.device());
-  c10::DataPtr larger = allocator.allocate(needed);
-  if (storage.nbytes()) memcpy(larger.get(), storage.data(), storage.nbytes());
-  storage.set_data_ptr_noswap(std::move(larger));
-  storage.set_nbytes(needed);
+  if (needed > storage.nbytes()) resize_storage(&storage, needed);
 }
 
 const Tensor& resize(const Tensor& tensor, IntArrayRef sizes, optional<at::MemoryFormat> format) {
