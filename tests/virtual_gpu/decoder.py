@@ -1,5 +1,6 @@
 """Turns a line of disassembly into the structs of core/instruction.h."""
 
+import functools
 import re
 from ctypes import Structure, c_bool, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 
@@ -120,6 +121,7 @@ def _place(op, opcode, operands):
     op.conditions[: len(conditions)] = conditions
 
 
+@functools.cache
 def _operand(word, wide_address=False):
     operand = Operand(high_shift=16, scale=1, index=ZERO_REGISTER, uniform_index=ZERO_REGISTER)
     if word in SPECIAL_REGISTERS or word in ("PR", "UPR") or re.fullmatch(r"-?0x[0-9a-f]+", word):

@@ -15,8 +15,8 @@ def core():
     """The interpreter's instructions."""
     files = {**_sources("core"), "modifiers.h": f"enum Modifier {{ k{', k'.join(MODIFIERS)} }};\n"}
     units = [name for name in files if name.endswith(".cpp")]
-    vector = ["-mavx2", "-mfma", "-mbmi2"] if torch.backends.cpu.get_cpu_capability().startswith("AVX") else []
-    flags = ["-O2", "-ftree-vectorize", "-fexceptions", "-ffp-contract=off", "-fno-strict-aliasing", *vector]
+    vector = ["-march=haswell"] if torch.backends.cpu.get_cpu_capability().startswith("AVX") else []
+    flags = ["-O3", "-fno-trapping-math", "-fexceptions", "-ffp-contract=off", "-fno-strict-aliasing", *vector]
     library = ctypes.CDLL(str(build_library("virtual-gpu-core", files, units, flags)))
     library.run_grid.restype = ctypes.c_bool
     return library
