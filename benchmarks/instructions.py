@@ -35,6 +35,7 @@ CASES = {
     "split16": Case(target=50),
     "fp16_moments": Case({"moments": "fp16"}, target=78),
     "int8": Case({"moments": "int8", "weights": "split8"}, target=100),
+    "int4": Case({"moments": "int4", "weights": "split8"}, target=115),
     "kahan": Case({"moments": "bf16", "weights": "kahan"}, target=60),
     "channels_last": Case(target=65, shape=(128, 128, 3, 3)),
 }

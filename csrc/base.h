@@ -32,13 +32,45 @@ struct bf16 {
 struct fp16 {
   u16 bits;
 };
+// Two 4-bit codes, the earlier element's in the low half. Each row of a tensor starts a new byte.
+struct Nibbles {
+  u8 pair;
+};
+// One element of an 8-bit gradient buffer, in which each row is padded to whole blocks.
+struct GradientCode {
+  i8 code;
+};
 // The type of an operand that this kernel does not have.
 struct Nothing {};
 
 template <class T>
-constexpr int kBytes = sizeof(T);
+constexpr int kBits = 8 * sizeof(T);
 template <>
-constexpr int kBytes<Nothing> = 0;
+constexpr int kBits<Nibbles> = 4;
+template <>
+constexpr int kBits<Nothing> = 0;
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+// The i-th vector of a run of elements. A GPU needs both parts to pick it from the run's registers.
+template <class T>
+struct At {
+  T* run;
+  int i;
+};
+template <class T>
+HS_INLINE At<T> at(const T* run, int i = 0) {
+  return {const_cast<T*>(run), i};
+}
+
+// How many T hold `count` elements.
+template <class T>
+HS_INLINE constexpr int stored_count(int count) {
+  return kSame<T, Nibbles> ? (count + 1) / 2 : count;
+}
 
 constexpr float kLargestFloat = 3.402823466e38f;
 
@@ -71,6 +103,8 @@ HS_INLINE To bit_cast(From from) {
   return read<To>(&from);
 }
 
+// Computed as unsigned, for which the compilers have a short way when both fit 32 bits.
+HS_INLINE i64 divided(i64 a, i64 b) { return u64(a) / u64(b); }
 HS_INLINE i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
 
 HS_INLINE double power(double base, i64 exponent) {

@@ -18,15 +18,17 @@ HS_INLINE void with_dtype(i64 dtype, Body&& body) {
 
 // One work item of a kernel over a list of tensors.
 struct ListChunk {
-  i64 index;
+  i64 entry;
   ListRow row;
+  char* source;
   i64 begin, end;
 
   HS_INLINE ListChunk(const ListArgs& list, i64 chunk)
-      : index(find_row(list.rows, list.row_count, chunk)),
-        row(list.rows[index]),
-        begin((chunk - row.span.first_chunk) * list.chunk_elements),
-        end(lesser(begin + list.chunk_elements, row.span.numel)) {}
+      : entry(list.selection.owner_of(chunk)),
+        row(list.rows[list.selection.slots[entry]]),
+        source(list.selection.sources[entry]),
+        begin((chunk - list.selection.first_chunks[entry]) * list.chunk_elements),
+        end(lesser(begin + list.chunk_elements, row.numel)) {}
 };
 
 }  // namespace halfstep

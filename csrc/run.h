@@ -14,31 +14,39 @@ HS_INLINE void for_each_moment(Body&& body) {
 
 struct Run {
   void* data[kOperands];
-  float scales[kMaxMoments];
+  float scales[kOperands];
 
-  // Where the operand's i-th vector lies.
   template <int N>
-  HS_INLINE OperandType<N>* at(int i) const {
-    return static_cast<OperandType<N>*>(data[N]) + (kBytes<OperandType<N>> ? i * kLanes : 0);
+  HS_INLINE At<OperandType<N>> at(int i) const {
+    return {static_cast<OperandType<N>*>(data[N]), i};
   }
   template <int N>
-  HS_INLINE auto* moment_at(Index<N>, int i) const {
+  HS_INLINE auto moment(Index<N>, int i) const {
     return at<kMoment0 + N>(i);
   }
   HS_INLINE Weight weight(int i) const { return Weight(at<kWeight>(i), at<kExtra>(i)); }
 
   HS_INLINE void decode_moments(int i, Real* moments) const {
-    for_each_moment([&](auto n, auto format) { moments[n] = format.decode(moment_at(n, i), scales[n]); });
+    for_each_moment(
+        [&](auto n, auto format) { moments[n] = format.decode(moment(n, i), scales[kMoment0 + n]); });
   }
   HS_INLINE void encode_unscaled(int i, const Real* moments, Noise noise) const {
     for_each_moment([&](auto n, auto format) {
-      if constexpr (!decltype(format)::kScaled) format.encode(moment_at(n, i), moments[n], noise);
+      if constexpr (!decltype(format)::kScaled) format.encode(moment(n, i), moments[n], noise);
     });
   }
-  HS_INLINE Real delta(const TensorStep& step, int i, Real weight, Real* moments) const {
+  HS_INLINE Real delta(const Prepared& step, int i, Real weight, Real* moments) const {
     // Masks use infinite weights. Decaying a finite stand-in leaves them infinite instead of NaN.
-    const Real finite = min(max(weight, splat(-kLargestFloat)), splat(kLargestFloat));
-    return step.prepared.rule.delta(finite, load(at<kGrad>(i)) * step.grad_factor, moments);
+    const Real finite = at_most(at_least(weight, -kLargestFloat), kLargestFloat);
+    return step.rule.delta(finite, Grad::decode(at<kGrad>(i), scales[kGrad]) * step.grad_factor, moments);
+  }
+  template <class A = Average, class W>
+  HS_INLINE void move_weight(const Prepared& step, int i, const W& old, Real delta, Noise noise) const {
+    old.add(delta, at<kWeight>(i), at<kExtra>(i), noise.for_values());
+    if constexpr (kBits<typename A::Stored> > 0) {
+      const Real now = W::kExact ? old.value + delta : weight(i).value;
+      A::follow(at<kAverage>(i), now - old.value, step.average_decay, noise);
+    }
   }
 };
 
@@ -73,7 +81,7 @@ HS_INLINE void restart_if_lost(Real* moments) {
 
 // Narrow moments take so much arithmetic that a CPU cannot overlap the iterations of one loop over all of it.
 template <int Length>
-HS_INLINE void update_in_stages(Run& run, const TensorStep& step, float layer_factor, NoiseStream stream) {
+HS_INLINE void update_in_stages(Run& run, const Prepared& step, float layer_factor, NoiseStream stream) {
   constexpr int kVectors = Length / kLanes;
   Real moments[kVectors][kMaxMoments], deltas[kVectors];
   Weight weights[kVectors];
@@ -93,13 +101,30 @@ HS_INLINE void update_in_stages(Run& run, const TensorStep& step, float layer_fa
     lane_peaks.include(moments[i]);
   }
 
+  const auto store_unscaled = [&] {
+    HS_UNROLL_RUN
+    for (int i = 0; i < kVectors; ++i) {
+      noises[i] = stream.next();
+      const Real delta = kLayerwise ? deltas[i] * layer_factor : deltas[i];
+      run.move_weight(step, i, weights[i], delta, noises[i]);
+      run.encode_unscaled(i, moments[i], noises[i]);
+    }
+  };
+  // Early, a GPU thread frees its registers. Late, a CPU has work while it waits for the scales.
+  if (kLanes == 1) store_unscaled();
+
   u32 peaks[kMaxMoments];
   if (__builtin_expect(!lane_peaks.fold(peaks), 0)) {
     lane_peaks = {};
     HS_UNROLL_RUN
     for (int i = 0; i < kVectors; ++i) {
-      restart_if_lost(moments[i]);
-      lane_peaks.include(moments[i]);
+      if constexpr (kSame<Moment0, CodedGradient>) {
+        const Real finite[kMaxMoments] = {finite_or_zero(moments[i][0])};  // this format records the loss
+        lane_peaks.include(finite);
+      } else {
+        restart_if_lost(moments[i]);
+        lane_peaks.include(moments[i]);
+      }
     }
     lane_peaks.fold(peaks);
   }
@@ -108,33 +133,27 @@ HS_INLINE void update_in_stages(Run& run, const TensorStep& step, float layer_fa
     if constexpr (decltype(format)::kScaled) {
       const u32 peak = block_max(peaks[n]);
       const BlockScale scale = format.scale_for(bit_cast<float>(peak > kSmallestPeak ? peak : kSmallestPeak));
-      run.scales[n] = scale.scale;
+      run.scales[kMoment0 + n] = scale.scale;
       inverses[n] = scale.inverse;
     }
   });
 
-  HS_UNROLL_RUN
-  for (int i = 0; i < kVectors; ++i) {
-    noises[i] = stream.next();
-    const Real delta = kLayerwise ? deltas[i] * layer_factor : deltas[i];
-    weights[i].add(delta, run.at<kWeight>(i), run.at<kExtra>(i), noises[i].for_values());
-    run.encode_unscaled(i, moments[i], noises[i]);
-  }
+  if (kLanes > 1) store_unscaled();
 
   HS_UNROLL_RUN
   for (int i = 0; i < kVectors; ++i) {
     for_each_moment([&](auto n, auto format) {
       if constexpr (decltype(format)::kScaled)
-        format.encode(run.moment_at(n, i), moments[i][n], inverses[n], noises[i]);
+        format.encode(run.moment(n, i), moments[i][n], inverses[n], noises[i]);
     });
   }
 }
 
 // Updates `Length` elements in place, and leaves the block's new scales in the run.
 template <int Length>
-HS_INLINE void update_run(Run& run, const TensorStep& step, float layer_factor, i64 first_element) {
-  NoiseStream stream(step.prepared.noise_key, first_element);
-  if constexpr ((kBytes<Moment0::Stored> | kBytes<Moment1::Stored> | kBytes<Moment2::Stored>) % 4 != 0) {
+HS_INLINE void update_run(Run& run, const Prepared& step, float layer_factor, i64 first_element) {
+  NoiseStream stream(step.noise_key, first_element);
+  if constexpr ((kBits<Moment0::Stored> | kBits<Moment1::Stored> | kBits<Moment2::Stored>) % 32 != 0) {
     return update_in_stages<Length>(run, step, layer_factor, stream);
   }
   HS_UNROLL_RUN
@@ -144,8 +163,7 @@ HS_INLINE void update_run(Run& run, const TensorStep& step, float layer_factor, 
     Real moments[kMaxMoments];
     run.decode_moments(i, moments);
     const Real delta = run.delta(step, i, weight.value, moments);
-    weight.add(kLayerwise ? delta * layer_factor : delta, run.at<kWeight>(i), run.at<kExtra>(i),
-               noise.for_values());
+    run.move_weight(step, i, weight, kLayerwise ? delta * layer_factor : delta, noise);
     run.encode_unscaled(i, moments, noise);
   }
 }
@@ -153,7 +171,7 @@ HS_INLINE void update_run(Run& run, const TensorStep& step, float layer_factor, 
 // Adds up the squares of the weights and of the update that `update_run` will make. It writes nothing,
 // so the update needs no buffer. An element that is not finite is left out, and is lost alone.
 template <int Length>
-HS_INLINE void add_layer_squares(const Run& run, const TensorStep& step, Real& weights, Real& deltas) {
+HS_INLINE void add_layer_squares(const Run& run, const Prepared& step, Real& weights, Real& deltas) {
   HS_UNROLL_RUN
   for (int i = 0; i < Length / kLanes; ++i) {
     Real moments[kMaxMoments];

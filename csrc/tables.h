@@ -1,4 +1,5 @@
-// What Python hands to the kernels. ops/abi.py mirrors these structs; every field is 8 bytes wide.
+// What Python hands to the kernels. ops/kernels/abi.py mirrors these structs; every field is 8 bytes wide.
+// A table has one row for each slot, written once. A selection says which slots take part in one launch.
 #pragma once
 
 #include "base.h"
@@ -8,12 +9,12 @@ namespace halfstep {
 constexpr int kMaxMoments = 3;
 constexpr int kHyperWords = 480;
 constexpr int kUploadWords = 500;
-constexpr int kPreparedBytes = 128;
-// Tensors that one work item of the prepare kernel covers.
-constexpr int kPrepareRows = 256;
+constexpr int kPreparedBytes = 144;
+// Slots that one work item of the prepare kernel covers.
+constexpr int kPrepareSlots = 256;
 
-enum Dtype : i64 { kFloat32, kBfloat16, kFloat16 };
-enum Operand { kGrad, kWeight, kExtra, kMoment0, kOperands = kMoment0 + kMaxMoments };
+enum Dtype : i64 { kFloat32, kBfloat16, kFloat16, kGradientCodes };
+enum Operand { kGrad, kWeight, kExtra, kAverage, kMoment0, kOperands = kMoment0 + kMaxMoments };
 
 // A number that is either known on the host or lives in a tensor.
 struct Scalar {
@@ -24,43 +25,31 @@ struct Scalar {
   HS_INLINE double get() const { return as_float ? *as_float : as_double ? *as_double : value; }
 };
 
-// The head of every table row: one tensor's share of the work items, and its place in the caller's list.
-struct Span {
-  i64 first_chunk;
-  i64 chunks;
-  i64 index;
-  i64 numel;
-};
+// Arrays with one entry for each selected slot. A chunk is one work item of a kernel.
+struct Selection {
+  i64 count;
+  const i64* slots;
+  const i64* first_chunks;  // and one more, where the last entry's chunks end
+  char* const* sources;     // gradients move far more often than anything else, so no row holds them
+  char* const* destinations;
 
-// A layout is the number of dimensions, then a (size, stride) pair for each, innermost first.
-// A null layout means contiguous.
-HS_INLINE i64 offset_of(const i64* layout, i64 element) {
-  if (!layout) return element;
-  i64 offset = 0;
-  HS_ROLLED
-  for (i64 dim = 0; dim < layout[0]; ++dim) {
-    const u64 size = layout[1 + 2 * dim];
-    const u64 outer = u64(element) / size;
-    offset += (element - i64(outer * size)) * layout[2 + 2 * dim];
-    element = outer;
-  }
-  return offset;
-}
+  HS_INLINE i64 chunks_of(i64 entry) const { return first_chunks[entry + 1] - first_chunks[entry]; }
 
-// The row that owns `chunk`. Empty tensors own none, and taking the last match passes over them.
-template <class Row>
-HS_INLINE i64 find_row(const Row* rows, i64 count, i64 chunk) {
-  i64 low = 0;
-  for (i64 high = count; high - low > 1;) {
-    const i64 middle = (low + high) / 2;
-    if (rows[middle].span.first_chunk <= chunk) {
-      low = middle;
-    } else {
-      high = middle;
+  // Empty tensors own no chunk, and taking the last match passes over them.
+  HS_INLINE int owner_of(i64 chunk) const {
+    int low = 0;
+    HS_ROLLED
+    for (int high = int(count); high - low > 1;) {
+      const int middle = (low + high) >> 1;
+      if (first_chunks[middle] <= chunk) {
+        low = middle;
+      } else {
+        high = middle;
+      }
     }
+    return low;
   }
-  return low;
-}
+};
 
 struct UploadArgs {
   i64* destination;
@@ -69,30 +58,31 @@ struct UploadArgs {
 };
 
 struct ListRow {
-  Span span;
+  i64 numel;
   i64 source_dtype;
   const i64* source_layout;
+  const float* scales;  // of gradient codes
   i64 destination_dtype;
   const i64* destination_layout;
 };
 
-// Addresses change far more often than the rest of a table, so they have an array of their own.
 struct ListArgs {
   const ListRow* rows;
-  i64 row_count;
+  Selection selection;
   i64 chunk_elements;
-  char* const* addresses;  // sources, then destinations, by row
 };
 
 struct MeasureArgs {
   ListArgs list;
   double* partials;  // one sum of squares per chunk
-  double* sums;      // one per tensor, by Span::index
+  double* sums;      // one per slot
   Scalar scale;
   double max_norm;
+  const double*
+      limits;      // if not null, each slot's own max_norm; `factor` and `skipped` are then per slot too
   double* factor;  // null when the caller has other sums to add before it decides
-  float* grad_norm;
   bool* skipped;
+  float* grad_norm;
   i64* first_bad;
 };
 
@@ -103,40 +93,42 @@ struct CopyArgs {
 };
 
 struct UpdateRow {
-  Span span;
-  i64 row_length;  // blocks never cross a multiple of this
+  i64 numel;
+  i64 line_length;  // blocks never cross a multiple of this
   i64 group;
-  i64 gradient_slot;
   i64 noise_seed;
   i64 noise_offset;
+  double gain;  // a constant factor of the gradient
   i64* step;
   const i64* grad_layout;
   const i64* weight_layout;
-  char* data[kOperands];  // data[kGrad] is unused: see gradient_slot
-  float* scales[kMaxMoments];
+  const i64* state_layout;
+  char* data[kOperands];  // but the selection has the gradient, and a pass's output
+  float* scales[kOperands];
 };
 
 struct PrepareArgs {
   const UpdateRow* rows;
-  i64 row_count;
-  char* prepared;  // kPreparedBytes per row
-  const bool* skipped;
+  Selection selection;
+  char* prepared;        // kPreparedBytes per slot
+  const bool* skipped;   // null when the gradients were not measured
+  const double* factor;  // likewise
+  i64 per_slot;          // 1 if those two have an element for each slot, else 0
+  i64 counts;            // what to add to the step count
+  i64 noise_salt;
   i64 first_group;
   i64 group_count;
-  double hyper[kHyperWords];  // per group: lr as a Scalar, then the rule's other hyperparameters
+  double hyper[kHyperWords];  // per group: lr as a Scalar, the average's decay, and the rule's other numbers
 };
 
 struct UpdateArgs {
   const UpdateRow* rows;
-  i64 row_count;
+  Selection selection;
   i64 first_chunk;
   i64 chunk_blocks;
-  char* const* gradients;
   const char* prepared;
-  const bool* skipped;   // null when the gradients were not measured
-  const double* factor;  // likewise
-  double* partials;      // layer-wise rules: squared norms of weight and update, per chunk
-  double* sums;          // the same per tensor, by Span::index
+  double* partials;  // layer-wise rules: squared norms of weight and update, per chunk
+  double* sums;      // the same per slot
 };
 
 }  // namespace halfstep

@@ -1,9 +1,10 @@
 // An update kernel's types, and what it works out once for each tensor. Both platforms share this.
-// "kernel_config.h" is written for each kernel by ops/runtimes/sources.py. It defines Hyper, Rule,
-// kLayerwise, Grad, Weight and Moment0 to Moment2.
+// "kernel_config.h" is written for each kernel by ops/runtimes/sources.py. It defines the formats Grad,
+// Weight, Average and Moment0 to Moment2, then kCoarseMoments, kLayerwise, Hyper and Rule.
 #pragma once
 
-#include "formats/moments.h"
+#include "formats/average.h"
+#include "formats/gradients.h"
 #include "formats/weights.h"
 #include "tables.h"
 
@@ -13,71 +14,117 @@ namespace halfstep {
 template <int N>
 using Moment = typename Pick<N, Moment0, Moment1, Moment2>::Type;
 template <int N>
-using OperandType = typename Pick<N, Grad, Weight::Stored, Weight::Extra, Moment0::Stored, Moment1::Stored,
-                                  Moment2::Stored>::Type;
+using OperandType = typename Pick<N, Grad::Stored, Weight::Stored, Weight::Extra, Average::Stored,
+                                  Moment0::Stored, Moment1::Stored, Moment2::Stored>::Type;
+template <int N>
+constexpr bool kHasScales =
+    Pick<N, Grad, NoMoment, NoMoment, NoMoment, Moment0, Moment1, Moment2>::Type::kScaled;
 
 constexpr int kMoments =
-    (kBytes<Moment0::Stored> > 0) + (kBytes<Moment1::Stored> > 0) + (kBytes<Moment2::Stored> > 0);
-constexpr bool kAnyScaled = Moment0::kScaled || Moment1::kScaled || Moment2::kScaled;
+    (kBits<Moment0::Stored> > 0) + (kBits<Moment1::Stored> > 0) + (kBits<Moment2::Stored> > 0);
+constexpr bool kScaledMoments = Moment0::kScaled || Moment1::kScaled || Moment2::kScaled;
+constexpr bool kAnyScaled = kScaledMoments || Grad::kScaled;
+constexpr bool kWritesOutput = kSame<Weight, Output<Weight::Stored>>;
+
+// Calls body(operand number) for each operand that this kernel has.
+template <class Body>
+HS_INLINE void for_each_operand(Body&& body) {
+  for_each_index<kOperands>([&](auto n) {
+    if constexpr (kBits<OperandType<decltype(n)::value>> > 0) body(n);
+  });
+}
 
 // What is the same for all of a tensor's elements in one step.
 struct Prepared {
   Rule rule;
   u32 noise_key;
+  float grad_factor, average_decay;
+  u32 skipped;
 };
-static_assert(sizeof(Prepared) <= kPreparedBytes, "a rule may keep at most 120 bytes of coefficients");
+static_assert(sizeof(Rule) <= 120 && sizeof(Prepared) <= kPreparedBytes,
+              "a rule may keep at most 120 bytes of coefficients");
 
-HS_INLINE void prepare_row(const PrepareArgs& args, i64 index) {
-  const UpdateRow& row = args.rows[index];
+HS_INLINE void prepare_entry(const PrepareArgs& args, i64 entry) {
+  const i64 slot = args.selection.slots[entry];
+  const UpdateRow& row = args.rows[slot];
   const i64 group = row.group - args.first_group;
-  if (group < 0 || group >= args.group_count || (args.skipped && *args.skipped)) return;
+  if (group < 0 || group >= args.group_count) return;
+  Prepared* prepared = reinterpret_cast<Prepared*>(args.prepared + slot * kPreparedBytes);
+  if (args.skipped && args.skipped[slot * args.per_slot]) {
+    prepared->skipped = true;
+    return;
+  }
   constexpr int kOthers = sizeof(Hyper) / 8 - 1, kLrWords = sizeof(Scalar) / 8;
-  const i64 first = group * (kLrWords + kOthers);
+  const i64 first = group * (kLrWords + 1 + kOthers);
   double values[1 + kOthers];
   values[0] = Scalar{args.hyper[first], bit_cast<const float*>(args.hyper[first + 1]),
                      bit_cast<const double*>(args.hyper[first + 2])}
                   .get();
-  for_each_index<kOthers>([&](auto n) { values[1 + n.value] = args.hyper[first + kLrWords + n.value]; });
-  const i64 step = ++*row.step;
-  *reinterpret_cast<Prepared*>(args.prepared + index * kPreparedBytes) = {Rule(read<Hyper>(values), step),
-                                                                          noise_key(row.noise_seed, step)};
+  for_each_index<kOthers>([&](auto n) { values[1 + n.value] = args.hyper[first + kLrWords + 1 + n.value]; });
+  const i64 step = *row.step += args.counts;
+  const double factor = args.factor ? args.factor[slot * args.per_slot] : 1;
+  *prepared = {Rule(read<Hyper>(values), step), noise_key(row.noise_seed + args.noise_salt, step),
+               float(factor * row.gain), float(args.hyper[first + kLrWords]), false};
 }
 
-struct TensorStep {
-  Prepared prepared;
-  float grad_factor;
+// Where a block starts. Not every operand has one item for each element.
+struct Place {
+  i64 block, line, element;
 
-  HS_INLINE TensorStep(const UpdateArgs& args, i64 row)
-      : prepared(*reinterpret_cast<const Prepared*>(args.prepared + row * kPreparedBytes)),
-        grad_factor(args.factor ? float(*args.factor) : 1.0f) {}
+  template <class T>
+  HS_INLINE i64 first(const UpdateRow& row) const {
+    if constexpr (kSame<T, Nibbles>) return (element + line * (row.line_length & 1)) >> 1;
+    return kSame<T, GradientCode> ? block * kBlockSize : element;
+  }
 };
 
+// One work item: consecutive blocks of one tensor. The last block of each line may be short.
+struct Chunk {
+  i64 number;
+  int entry;
+  i64 slot;
+  const UpdateRow& row;
+
+  HS_INLINE Chunk(const UpdateArgs& args, i64 item)
+      : number(args.first_chunk + item),
+        entry(args.selection.owner_of(number)),
+        slot(args.selection.slots[entry]),
+        row(args.rows[slot]) {}
+
+  HS_INLINE const Prepared& prepared(const UpdateArgs& args) const {
+    return *reinterpret_cast<const Prepared*>(args.prepared + slot * kPreparedBytes);
+  }
+  HS_INLINE i64 first_block(const UpdateArgs& args) const {
+    return (number - args.selection.first_chunks[entry]) * args.chunk_blocks;
+  }
+  HS_INLINE char* data(const UpdateArgs& args, int operand) const {
+    if (operand == kGrad) return args.selection.sources[entry];
+    return operand == kWeight && kWritesOutput ? args.selection.destinations[entry] : row.data[operand];
+  }
+};
+
+HS_INLINE bool is_one_line(const UpdateRow& row) { return !kAnyScaled || row.line_length == row.numel; }
+
+HS_INLINE const i64* layout_of(const UpdateRow& row, int operand) {
+  return operand == kGrad ? row.grad_layout : operand == kWeight ? row.weight_layout : row.state_layout;
+}
+
+// Finds a block and returns its length, which is zero past the tensor's end.
+HS_INLINE int locate(const UpdateRow& row, i64 block, Place& place) {
+  const i64 per_line = (row.line_length + kBlockSize - 1) / kBlockSize;
+  const i64 line = is_one_line(row) ? 0 : divided(block, per_line),
+            column = (block - line * per_line) * kBlockSize;
+  place = {block, line, line * row.line_length + column};
+  return place.element < row.numel ? int(lesser(kBlockSize, row.line_length - column)) : 0;
+}
+
 template <class R>
-HS_INLINE float layer_factor(const R& rule, const UpdateArgs& args, const UpdateRow& row) {
+HS_INLINE float layer_factor(const R& rule, const UpdateArgs& args, i64 slot) {
   if constexpr (kLayerwise && sizeof(R) > 0) {
-    return rule.layer_factor(sqrt(args.sums[2 * row.span.index]), sqrt(args.sums[2 * row.span.index + 1]));
+    return rule.layer_factor(sqrt(args.sums[2 * slot]), sqrt(args.sums[2 * slot + 1]));
   } else {
     return 1;
   }
 }
-
-// Where a tensor's blocks lie. The last block of each row may be short.
-struct BlockGrid {
-  i64 row_length, per_row, count;
-
-  HS_INLINE explicit BlockGrid(const UpdateRow& row)
-      : row_length(row.row_length),
-        per_row((row_length + kBlockSize - 1) / kBlockSize),
-        count(!kAnyScaled || row_length == row.span.numel ? per_row : row.span.numel / row_length * per_row) {
-  }
-
-  // Sets the block's first element and returns its length.
-  HS_INLINE int locate(i64 block, i64& first) const {
-    const i64 row = !kAnyScaled || count == per_row ? 0 : block / per_row,
-              column = (block - row * per_row) * kBlockSize;
-    first = row * row_length + column;
-    return int(lesser(kBlockSize, row_length - column));
-  }
-};
 
 }  // namespace halfstep

@@ -20,17 +20,18 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from halfstep.integrations.wrappers import holds_low_bits
 from halfstep.ops.errors import warn_once
-from halfstep.ops.formats.weights import KahanWeight, MasterWeight, SplitWeight, WeightFormat
+from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, SplitWeight, WeightFormat
 from halfstep.ops.tensors.sharding import as_part_of, is_sharded, local_part, placed_like, sharded_dims
 from halfstep.optimizers.common.callers import inside_state_initialisation
 from halfstep.optimizers.common.parameters import parameters_of
+from halfstep.optimizers.gradients.release import before_first_update
 from halfstep.optimizers.master_weights.saved import MASTER_KEY
 
 _FORMATS: dict[torch.dtype, WeightFormat] = {
     torch.bfloat16: SplitWeight(torch.bfloat16, torch.int16),
-    torch.float16: MasterWeight(torch.float16, torch.float32),
+    torch.float16: CopiedWeight(torch.float16, torch.float32),
 }
-_LOW_BIT_KEYS = {SplitWeight.key, MasterWeight.key, KahanWeight.key, MASTER_KEY}
+_LOW_BIT_KEYS = {SplitWeight.key, CopiedWeight.key, KahanWeight.key, MASTER_KEY}
 _PIECE = 1 << 22  # elements converted at a time, to bound the temporaries
 
 
@@ -131,6 +132,7 @@ def hand_over(optimizer: Any) -> None:
 @functools.cache
 def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    before_first_update.append(_before_step)
 
 
 @torch._disable_dynamo

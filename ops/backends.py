@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfstep.errors import ConfigError, describe_unknown
 from halfstep.ops.errors import KernelError, warn_once
-from halfstep.ops.kernels import abi
-from halfstep.ops.kernels import self_check as guard
-from halfstep.ops.rule import Hyper
+from halfstep.ops.kernels import abi, self_check
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.runtimes.cpu import CpuRuntime, chosen_path
 from halfstep.ops.runtimes.cuda import CudaRuntime
 from halfstep.ops.runtimes.driver import Driver
-from halfstep.ops.step.target import Variant
+from halfstep.ops.step.slot import Stage
 from halfstep.ops.tensors.layout import is_addressable
 
 BACKENDS = ("auto", "fused", "portable")
 
 # Why each kernel tried so far cannot be used, or None if it can.
-_failures: dict[tuple[str, str, Variant | None], str | None] = {}
+_failures: dict[tuple[str, str, Stage | None], str | None] = {}
 
 
 def checked_backend(backend: str) -> str:
@@ -50,12 +49,14 @@ def _is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def select(backend: str, tensors: Sequence[Tensor], update: tuple[Variant, Hyper] | None = None) -> Runtime | None:
-    """The runtime whose kernels will take these tensors and this update, or None for the portable backend."""
+def select(
+    backend: str, tensors: Sequence[Tensor], updates: Sequence[Stage] = (), group: Mapping[str, Any] | None = None
+) -> Runtime | None:
+    """The runtime whose kernels will take these tensors and updates, or None for the portable backend."""
     if backend == "portable":
         return None
     try:
-        return _checked_runtime(tensors, update)
+        return _checked_runtime(tensors, updates, group or {})
     except KernelError as error:
         if backend == "fused":
             raise
@@ -63,7 +64,7 @@ def select(backend: str, tensors: Sequence[Tensor], update: tuple[Variant, Hyper
         return None
 
 
-def _checked_runtime(tensors: Sequence[Tensor], update: tuple[Variant, Hyper] | None) -> Runtime:
+def _checked_runtime(tensors: Sequence[Tensor], updates: Sequence[Stage], group: Mapping[str, Any]) -> Runtime:
     runtime = runtime_for(tensors[0].device)
     for tensor in tensors:
         if tensor.dtype not in abi.DTYPE_CODES:
@@ -72,16 +73,16 @@ def _checked_runtime(tensors: Sequence[Tensor], update: tuple[Variant, Hyper] | 
             raise KernelError("There are no kernels that work across devices.")
         if not is_addressable(tensor):
             raise KernelError(f"The kernels cannot address the values of this {type(tensor).__name__}.")
-    if update is not None and update[0].rule.source is None:
+    if any(rule.source is None for rule, _ in updates):
         raise KernelError("This optimizer's rule has no C++ source.")
-    _check_once(runtime, None, lambda: guard.check_lists(runtime))
-    if update is not None:
-        _check_once(runtime, update[0], lambda: guard.check_update(runtime, *update))
+    _check_once(runtime, None, lambda: self_check.check_lists(runtime))
+    for update in updates:
+        _check_once(runtime, update, functools.partial(self_check.check_update, runtime, *update, group))
     return runtime
 
 
-def _check_once(runtime: Runtime, variant: Variant | None, check: Callable[[], None]) -> None:
-    key = (runtime.name, runtime.kind, variant)
+def _check_once(runtime: Runtime, update: Stage | None, check: Callable[[], None]) -> None:
+    key = (runtime.name, runtime.kind, update)
     if key not in _failures:
         refuse_capture(runtime.device)
         try:

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from halfstep.ops import backends
-from halfstep.ops.kernels.lists import TensorList
+from halfstep.ops.kernels.list_cache import ListCache
 from halfstep.ops.portable.lists import copy_scaled
-from halfstep.ops.runtimes.base import Runtime
-from halfstep.ops.tensors.fingerprint import Fingerprint
 from halfstep.ops.tensors.layout import overlaps_itself
 
 
@@ -23,13 +19,10 @@ class TensorCopier:
     """
 
     def __init__(self, backend: str = "auto") -> None:
-        self._backend = backends.checked_backend(backend)
-        self._known = Fingerprint([])
-        self._lists: list[TensorList] = []
-        self._portable: list[int] = []
+        self._cache = ListCache(backend)
 
     def __reduce__(self) -> tuple[type[TensorCopier], tuple[str]]:
-        return TensorCopier, (self._backend,)
+        return TensorCopier, (self._cache.backend,)
 
     @torch.no_grad()
     def __call__(
@@ -42,34 +35,25 @@ class TensorCopier:
         """Sets `found_inf`, an fp32 scalar, to 1 if any value stored is not finite."""
         if len(sources) != len(destinations):
             raise ValueError(f"There are {len(sources)} sources for {len(destinations)} destinations.")
-        if not self._known.matches([*sources, *destinations]):
-            self._plan(sources, destinations)
-            self._known = Fingerprint([*sources, *destinations])
-        for tensors in self._lists:
-            flag, device = found_inf, tensors.runtime.device
+        sides = dict(enumerate(sources)), dict(enumerate(destinations))
+        if not self._cache.fits(*sides, len(sources)):
+            _check_pairs(sources, destinations)
+            self._cache.rebuild(*sides, len(sources))
+        for kernels, selection in self._cache.pointed_at(*sides):
+            flag, device = found_inf, kernels.runtime.device
             if flag is not None and (flag.device, flag.dtype) != (device, torch.float32):
                 flag = torch.zeros((), dtype=torch.float32, device=device)
-            tensors.point_at([side[index] for side in (sources, destinations) for index in tensors.indices])
-            tensors.copy(factor, flag)
+            kernels.copy(selection, factor, flag)
             if found_inf is not None and flag is not None and flag is not found_inf:
                 found_inf.masked_fill_(flag.bool().to(found_inf.device), 1)
-        for index in self._portable:
+        for index in self._cache.portable:
             copy_scaled(sources[index], destinations[index], factor, found_inf)
         torch.autograd.graph.increment_version(destinations)
 
-    def _plan(self, sources: Sequence[Tensor], destinations: Sequence[Tensor]) -> None:
-        shares: dict[Runtime | None, dict[int, Tensor]] = defaultdict(dict)
-        for index, (source, destination) in enumerate(zip(sources, destinations, strict=True)):
-            if source.numel() != destination.numel():
-                raise ValueError(
-                    f"Tensor {index} has {source.numel()} elements, its destination {destination.numel()}."
-                )
-            if overlaps_itself(destination):
-                raise ValueError(f"Destination {index} has elements that share memory, as after expand().")
-            shares[backends.select(self._backend, [source, destination])][index] = source
-        self._portable = list(shares.pop(None, ()))
-        self._lists = [
-            TensorList(runtime, share, 0, [destinations[index] for index in share])
-            for runtime, share in shares.items()
-            if runtime
-        ]
+
+def _check_pairs(sources: Sequence[Tensor], destinations: Sequence[Tensor]) -> None:
+    for index, (source, destination) in enumerate(zip(sources, destinations, strict=True)):
+        if source.numel() != destination.numel():
+            raise ValueError(f"Tensor {index} has {source.numel()} elements, its destination {destination.numel()}.")
+        if overlaps_itself(destination):
+            raise ValueError(f"Destination {index} has elements that share memory, as after expand().")

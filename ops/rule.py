@@ -14,6 +14,7 @@ from halfstep.errors import ConfigError
 from halfstep.ops.kernels.abi import MAX_MOMENTS
 
 # One group's hyperparameters as attributes. `lr` may be a tensor; the others are floats.
+# The step adds `ema_decay`, and `coarse_moments`: whether any moment of the tensor has 8 bits or fewer.
 Hyper = SimpleNamespace
 
 
@@ -57,6 +58,20 @@ class Rule:
         object.__setattr__(self, "hyperparameters", tuple(name for name in self.hyperparameters if name != "lr"))
         if len(self.moments) > MAX_MOMENTS:
             raise ConfigError(f"A rule may keep at most {MAX_MOMENTS} moments, not {len(self.moments)}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwoStageRule(Rule):
+    """An update with work in torch ops in its middle, such as Muon's matrix products.
+
+    Its own `delta` advances the moments, sees a weight of zero, and returns a direction, which goes to a scratch
+    tensor. The optimizer transforms that. `second` has no moments; it gets the result, times `gain(shape)`, as its
+    gradient, and moves the weight.
+    """
+
+    second: Rule
+    scratch_dtype: Callable[[torch.device], torch.dtype]
+    gain: Callable[[torch.Size], float]
 
 
 def bias_correction(beta: float, step: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Hyper, Rule, bias_correction
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import adam_family as adam
-from halfstep.optimizers.common.keywords import Backend, Betas, Moments, Rounding, Weights, describe_options
+from halfstep.optimizers.common.keywords import Backend, Betas, Gradients, Moments, Rounding, Weights, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
 
@@ -55,6 +55,8 @@ class AdamW(FusedOptimizer):
         backend: Backend = "auto",
         max_grad_norm: float | None = None,
         seed: int = 0,
+        gradients: Gradients = "native",
+        ema_decay: float | None = None,
         **unknown: Any,
     ) -> None:
         if differentiable:
@@ -69,6 +71,8 @@ class AdamW(FusedOptimizer):
             backend=backend,
             max_grad_norm=max_grad_norm,
             seed=seed,
+            gradients=gradients,
+            ema_decay=ema_decay,
             **unknown,
         )
 
@@ -79,9 +83,9 @@ class AdamW(FusedOptimizer):
 @functools.cache
 def adamw_rule(amsgrad: bool, maximize: bool) -> Rule:
     def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-        second = adam.advance(h, -grad if maximize else grad, moments)
+        first, second = adam.advance(h, step, -grad if maximize else grad, moments)
         denominator = second.sqrt() + h.eps * bias_correction(h.beta2, step).sqrt()
-        return -h.lr * h.weight_decay * weight - adam.corrected_lr(h, step) * (moments[0] / denominator)
+        return -h.lr * h.weight_decay * weight - adam.corrected_lr(h, step) * (first / denominator)
 
     cpp_type = f"AdamW<{cpp_bool(amsgrad)}, {cpp_bool(maximize)}>"
     return Rule(adam.moments_of(amsgrad), adam.HYPERPARAMETERS, delta, adam.SOURCE, cpp_type)

@@ -12,8 +12,8 @@ from halfstep.ops.rule import Rule
 from halfstep.optimizers.adamw import adamw_rule
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import adam_family as adam
-from halfstep.optimizers.common.keywords import Backend, Betas, Moments, Rounding, Weights, describe_options
-from halfstep.optimizers.common.options import CHOICES, Group, moments_name, parse_flag, parse_float_name
+from halfstep.optimizers.common.keywords import Backend, Betas, Gradients, Moments, Rounding, Weights, describe_options
+from halfstep.optimizers.common.options import CHOICES, Group, keeps_average, moments_name, parse_flag, parse_float_name
 from halfstep.optimizers.registration import register_optimizer
 from halfstep.optimizers.state.recipe import Recipe
 
@@ -61,6 +61,8 @@ class AnyPrecisionAdamW(FusedOptimizer):
         backend: Backend = "auto",
         max_grad_norm: float | None = None,
         seed: int = 0,
+        gradients: Gradients = "native",
+        ema_decay: float | None = None,
         **unknown: Any,
     ) -> None:
         defaults = {
@@ -80,6 +82,8 @@ class AnyPrecisionAdamW(FusedOptimizer):
             backend=backend,
             max_grad_norm=max_grad_norm,
             seed=seed,
+            gradients=gradients,
+            ema_decay=ema_decay,
             **unknown,
         )
 
@@ -93,4 +97,4 @@ class AnyPrecisionAdamW(FusedOptimizer):
             moments_name(group["moments"]) or (variance if moment.squared else momentum) for moment in rule.moments
         )
         weights = group["weights"] or ("kahan" if group["use_kahan_summation"] else "native")
-        return Recipe(rule, moments, weights, group["rounding"], compensation)
+        return Recipe(rule, moments, weights, group["rounding"], compensation, keeps_average(group, rule))

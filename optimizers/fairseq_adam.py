@@ -13,7 +13,7 @@ from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import adam_family as adam
-from halfstep.optimizers.common.keywords import Backend, Betas, Moments, Rounding, Weights, describe_options
+from halfstep.optimizers.common.keywords import Backend, Betas, Gradients, Moments, Rounding, Weights, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
 
@@ -68,6 +68,8 @@ class FairseqAdam(FusedOptimizer):
         backend: Backend = "auto",
         max_grad_norm: float | None = None,
         seed: int = 0,
+        gradients: Gradients = "native",
+        ema_decay: float | None = None,
         **unknown: Any,
     ) -> None:
         defaults = {**adam.adam_defaults(lr, betas, eps, weight_decay), "amsgrad": parse_flag("amsgrad", amsgrad)}
@@ -80,6 +82,8 @@ class FairseqAdam(FusedOptimizer):
             backend=backend,
             max_grad_norm=max_grad_norm,
             seed=seed,
+            gradients=gradients,
+            ema_decay=ema_decay,
             **unknown,
         )
 
@@ -90,7 +94,7 @@ class FairseqAdam(FusedOptimizer):
 @functools.cache
 def _rule(amsgrad: bool) -> Rule:
     def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-        denominator = adam.advance(h, grad, moments).sqrt() + h.eps
-        return -h.lr * h.weight_decay * weight - adam.corrected_lr(h, step) * (moments[0] / denominator)
+        first, second = adam.advance(h, step, grad, moments)
+        return -h.lr * h.weight_decay * weight - adam.corrected_lr(h, step) * (first / (second.sqrt() + h.eps))
 
     return Rule(adam.moments_of(amsgrad), adam.HYPERPARAMETERS, delta, adam.SOURCE, f"FairseqAdam<{cpp_bool(amsgrad)}>")

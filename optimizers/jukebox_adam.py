@@ -12,7 +12,7 @@ from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import adam_family as adam
-from halfstep.optimizers.common.keywords import Backend, Betas, Moments, Rounding, Weights, describe_options
+from halfstep.optimizers.common.keywords import Backend, Betas, Gradients, Moments, Rounding, Weights, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
 
@@ -49,6 +49,8 @@ class JukeboxAdam(FusedOptimizer):
         backend: Backend = "auto",
         max_grad_norm: float | None = None,
         seed: int = 0,
+        gradients: Gradients = "native",
+        ema_decay: float | None = None,
         **unknown: Any,
     ) -> None:
         defaults = adam.adam_defaults(lr, betas, eps, weight_decay)
@@ -63,6 +65,8 @@ class JukeboxAdam(FusedOptimizer):
             backend=backend,
             max_grad_norm=max_grad_norm,
             seed=seed,
+            gradients=gradients,
+            ema_decay=ema_decay,
             **unknown,
         )
 
@@ -73,10 +77,10 @@ class JukeboxAdam(FusedOptimizer):
 @functools.cache
 def _rule(bias_correction: bool, eps_inside_sqrt: bool) -> Rule:
     def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-        second = adam.advance(h, grad, moments)
+        first, second = adam.advance(h, step, grad, moments)
         denominator = (second + h.eps).sqrt() if eps_inside_sqrt else second.sqrt() + h.eps
         step_size = adam.corrected_lr(h, step) if bias_correction else h.lr
-        return -step_size * (moments[0] / denominator + h.weight_decay * weight)
+        return -step_size * (first / denominator + h.weight_decay * weight)
 
     cpp_type = f"JukeboxAdam<{cpp_bool(bias_correction)}, {cpp_bool(eps_inside_sqrt)}>"
     return Rule(adam.moments_of(), adam.HYPERPARAMETERS, delta, adam.SOURCE, cpp_type)

@@ -12,7 +12,7 @@ from halfstep.ops import rule as rules
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import adam_family as adam
-from halfstep.optimizers.common.keywords import Backend, Betas, Moments, Rounding, Weights, describe_options
+from halfstep.optimizers.common.keywords import Backend, Betas, Gradients, Moments, Rounding, Weights, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
 
@@ -58,6 +58,8 @@ class LAMB(FusedOptimizer):
         rounding: Rounding = "stochastic",
         backend: Backend = "auto",
         seed: int = 0,
+        gradients: Gradients = "native",
+        ema_decay: float | None = None,
         **unknown: Any,
     ) -> None:
         values = (bias_correction, adam_w_mode, grad_averaging, use_nvlamb)
@@ -72,6 +74,8 @@ class LAMB(FusedOptimizer):
             backend=backend,
             max_grad_norm=max_grad_norm,
             seed=seed,
+            gradients=gradients,
+            ema_decay=ema_decay,
             **unknown,
         )
 
@@ -81,9 +85,9 @@ class LAMB(FusedOptimizer):
 
 def _delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
     grad = grad if h.adam_w_mode else grad + h.weight_decay * weight
-    second = adam.advance(h, grad, moments, None if h.grad_averaging else 1.0)
+    first, second = adam.advance(h, step, grad, moments, None if h.grad_averaging else 1.0)
     c1, c2 = (rules.bias_correction(beta if h.bias_correction else 0, step) for beta in (h.beta1, h.beta2))
-    direction = c2.sqrt() / c1 * (moments[0] / (second.sqrt() + h.eps * c2.sqrt()))
+    direction = c2.sqrt() / c1 * (first / (second.sqrt() + h.eps * c2.sqrt()))
     return direction + h.weight_decay * weight if h.adam_w_mode else direction
 
 

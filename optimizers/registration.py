@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from halfstep.errors import ConfigError
 from halfstep.optimizers.base import FusedOptimizer
+from halfstep.optimizers.common.keywords import UNLISTED_DEFAULTS
 from halfstep.optimizers.common.options import parse_option
 from halfstep.registry import Config, Registry
 
@@ -33,6 +34,14 @@ class FusedConfig(OptimizerConfig):
     weights: str = "auto"
     rounding: str = "stochastic"
     backend: str = "auto"
+    gradients: str = field(default="native", kw_only=True)
+    ema_decay: float | None = field(default=None, kw_only=True)
+
+    def keywords(self) -> dict[str, Any]:
+        """Without the last two unless they are set, for a constructor that names only the others."""
+        return {
+            key: value for key, value in super().keywords().items() if (key, value) not in UNLISTED_DEFAULTS.items()
+        }
 
 
 OPTIMIZERS = Registry("optimizer", OptimizerConfig)
@@ -49,7 +58,7 @@ def build_optimizer(config: Any, params: Any, **overrides: Any) -> Optimizer:
         config = OmegaConf.to_container(config, resolve=True)
     if isinstance(config, Mapping):
         config, overrides = entry.name, {**config, **overrides}
-    fields = {field.name for field in dataclasses.fields(entry.dataclass)} - {"lr"}
+    fields = {each.name for each in dataclasses.fields(entry.dataclass)} - {"lr"}
     run = {name: overrides.pop(name) for name in _RUN_SETTINGS if name in overrides and name not in fields}
     if "lr" in run:
         run["lr"] = parse_option("lr", run["lr"])

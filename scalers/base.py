@@ -17,6 +17,7 @@ from halfstep.errors import ConfigError
 from halfstep.ops.step.result import StepResult
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.common.any_optimizer import step_unless, takes_scale
+from halfstep.optimizers.gradients.release import announce_scale
 from halfstep.scalers.gradients import InPlaceUnscaler, warn_of_underflow
 from halfstep.scalers.settings import checked_count, checked_scale
 from halfstep.scalers.watchdog import PATIENCE, Attempt, Watchdog
@@ -91,10 +92,14 @@ class LossScaler(ABC):
         factor = torch.where(finite, self.scale_tensor.to(loss.device), math.nan)
         finite = finite.to(self._device)
         self._loss_finite = finite if self._loss_finite is None else self._loss_finite & finite
-        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
+        scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
+        announce_scale(scaled, lambda: torch.where(self._may_step(), self.scale_tensor, math.nan))
+        return scaled
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divides the gradients in place, for code that reads or edits them before `step()`."""
+        if (mode := getattr(optimizer, "gradients", None)) in ("int8", "release"):
+            raise ConfigError(f"gradients={mode!r} leaves nothing in .grad to unscale. Clip with max_grad_norm.")
         if optimizer in self._progress:
             earlier = "step()" if self._progress[optimizer].stepped else "unscale_()"
             raise RuntimeError(f"unscale_() cannot follow {earlier} on the same optimizer; call update() first.")
@@ -104,7 +109,8 @@ class LossScaler(ABC):
 
     def step(self, optimizer: Optimizer, batches: int = 1) -> None:
         """Steps on the gradients divided by the scale and by `batches`, unless there was an overflow."""
-        checked_count("batches", batches)
+        if checked_count("batches", batches) > 1 and getattr(optimizer, "gradients", None) == "release":
+            raise ConfigError("gradients='release' steps on one batch. To accumulate, use gradients='int8'.")
         unscaled = self._progress.get(optimizer)
         if unscaled is not None and unscaled.stepped:
             raise RuntimeError("step() was already called on this optimizer; call update() first.")

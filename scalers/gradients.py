@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from halfstep.ops.copy import TensorCopier
 from halfstep.ops.errors import warn_once
-from halfstep.ops.step.measure import GradientMeter
+from halfstep.ops.meter import GradientMeter
 from halfstep.ops.step.result import StepResult
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.common.callers import refuse_flat_shards

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/lanes.h"
+#include "layout.h"
 #include "tables.h"
 
 namespace halfstep {
@@ -27,13 +28,15 @@ template <class T>
 __attribute__((noinline)) void gather(T* block, const char* data, const i64* layout, i64 first, int count) {
   if (count < kBlockSize) __builtin_memset(block, 0, kBlockSize * sizeof(T));
   if (!layout) return copy_bytes(block, data + first * sizeof(T), count * sizeof(T));
-  for (int i = 0; i < count; ++i) block[i] = read<T>(data + offset_of(layout, first + i) * sizeof(T));
+  for_each_offset(layout, first, count,
+                  [&](int i, i64 offset) { block[i] = read<T>(data + offset * sizeof(T)); });
 }
 
 template <class T>
 __attribute__((noinline)) void scatter(const T* block, char* data, const i64* layout, i64 first, int count) {
   if (!layout) return copy_bytes(data + first * sizeof(T), block, count * sizeof(T));
-  for (int i = 0; i < count; ++i) write(data + offset_of(layout, first + i) * sizeof(T), block[i]);
+  for_each_offset(layout, first, count,
+                  [&](int i, i64 offset) { write(data + offset * sizeof(T), block[i]); });
 }
 
 // The block where it lies, if it is whole and contiguous, or else its copy in `spare`.
@@ -41,16 +44,17 @@ __attribute__((noinline)) void scatter(const T* block, char* data, const i64* la
 template <class T>
 HS_INLINE T* open_block(T* spare, char* data, const i64* layout, i64 first, int count) {
   if (__builtin_expect(layout || count < kBlockSize, 0)) {
-    gather(spare, data, layout, first, count);
+    gather(spare, data, layout, first, stored_count<T>(count));
     return spare;
   }
   return reinterpret_cast<T*>(data) + first;
 }
 
-HS_INLINE double sum_chunks(const double* partials, const Span& span, int width, int column) {
+HS_INLINE double sum_chunks(const double* partials, const Selection& selection, i64 entry, int width) {
   double sum = 0;
-  for (i64 chunk = 0; chunk < span.chunks; ++chunk)
-    sum += partials[(span.first_chunk + chunk) * width + column];
+  for (i64 chunk = selection.first_chunks[entry]; chunk < selection.first_chunks[entry + 1]; ++chunk) {
+    sum += partials[chunk * width];
+  }
   return sum;
 }
 

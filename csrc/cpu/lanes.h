@@ -26,6 +26,11 @@ typedef u16 Shorts __attribute__((vector_size(2 * kLanes)));
 HS_INLINE Real splat(float x) { return x - Real{}; }
 HS_INLINE Real to_real(Ints x) { return __builtin_convertvector(x, Real); }
 HS_INLINE Ints truncate(Real x) { return __builtin_convertvector(x, Ints); }
+HS_INLINE Real abs(Real x) { return bit_cast<Real>(bit_cast<Bits>(x) & 0x7fffffff); }
+HS_INLINE Real quotient(Real x, Real divisor) { return x / divisor; }
+HS_INLINE float scalar_quotient(float x, float divisor) { return x / divisor; }
+HS_INLINE Real fraction16(Bits x) { return to_real(bit_cast<Ints>(x)) * 0x1p-16f; }
+HS_INLINE Ints small_floor(Real x) { return truncate(x); }
 HS_INLINE double sqrt(double x) { return __builtin_sqrt(x); }
 
 HS_INLINE Bits lane_numbers() {
@@ -49,3 +54,44 @@ HS_INLINE u32 block_max(u32 x) { return x; }
 #else
 #include "cpu/lanes_plain.h"
 #endif
+
+namespace halfstep {
+
+HS_INLINE Real at_least(Real x, Real limit) { return max(x, limit); }
+HS_INLINE Real at_least(Real x, float limit) { return max(x, splat(limit)); }
+HS_INLINE Real at_most(Real x, float limit) { return min(x, splat(limit)); }
+
+HS_INLINE Ints signed_floor(Real size, Real sign) { return times_sign(truncate(size), sign); }
+
+template <class T>
+HS_INLINE T* address(At<T> place) {
+  return place.run + place.i * stored_count<T>(kLanes);
+}
+
+HS_INLINE Real load_half(At<fp16> from) { return load_half(address(from)); }
+HS_INLINE Bits load_high16(At<bf16> from) { return load_high16(address(from)); }
+template <class T>
+HS_INLINE Ints load_integer(At<T> from) {
+  return load_integer(static_cast<const T*>(address(from)));
+}
+// Stores the bits of x from `Shift` upward.
+template <int Shift, class T>
+HS_INLINE void store_bits(At<T> to, Bits x) {
+  if constexpr (sizeof(T) == 2) {
+    store16<Shift>(address(to), x);
+  } else {
+    store8<Shift>(address(to), x);
+  }
+}
+HS_INLINE void store_half(At<fp16> to, Shorts x) { write(address(to), x); }
+HS_INLINE void store4(At<Nibbles> to, Bits x) { store4(address(to), x); }
+
+// 4-bit codes, each in the top bits of its lane.
+HS_INLINE Bits load_high4(At<Nibbles> place) {
+  const Nibbles* from = address(place);
+  Bits words = Bits{} + (kLanes == 4 ? read<u16>(from) : read<u32>(from));
+  if constexpr (kLanes == 16) words = lane_numbers() < 8 ? words : Bits{} + read<u32>(from + 4);
+  return words << (28 - lane_numbers() % 8 * 4) & 0xf0000000;
+}
+
+}  // namespace halfstep

@@ -37,6 +37,9 @@ template <int Shift>
 HS_INLINE void store8(void* to, Bits x) {
   for (int lane = 0; lane < kLanes; ++lane) static_cast<u8*>(to)[lane] = u8(x[lane] >> Shift);
 }
+HS_INLINE void store4(Nibbles* to, Bits x) {
+  write(to, u16((x[0] & 15) | (x[1] & 15) << 4 | (x[2] & 15) << 8 | x[3] << 12));
+}
 
 // fp16 has exponent bias 15 where fp32 has 127, and its subnormals are multiples of 2^-24.
 constexpr u32 kHalfRebias = (127 - 15) << 23;

@@ -48,6 +48,14 @@ HS_INLINE Ints load_integer(const i16* from) { return HS_LOAD("vpmovsxwd", Ints,
 HS_INLINE Ints load_integer(const u8* from) { return HS_LOAD("vpmovzxbd", Ints, from); }
 HS_INLINE Ints load_integer(const i8* from) { return HS_LOAD("vpmovsxbd", Ints, from); }
 
+typedef u64 Longs __attribute__((vector_size(4 * kLanes)));
+
+// The low four bits of each two lanes, joined in the low byte of the first.
+HS_INLINE Bits join_nibbles(Bits x) {
+  const Longs pairs = bit_cast<Longs>(x & 15);
+  return bit_cast<Bits>(pairs | pairs >> 28);
+}
+
 #ifdef HS_AVX512
 
 HS_INLINE Bits load_high16(const bf16* from) { return HS_LOAD("vpmovzxwd", Bits, from) << 16; }
@@ -59,9 +67,14 @@ template <int Shift>
 HS_INLINE void store8(void* to, Bits x) {
   write(to, HS_UNARY("vpmovdb", Xmm, x >> Shift));
 }
+HS_INLINE void store4(Nibbles* to, Bits x) {
+  const Xmm bytes = HS_UNARY("vpmovqb", Xmm, join_nibbles(x));
+  write(to, read<u64>(&bytes));
+}
 HS_INLINE Ints times_sign(Ints x, Real sign) { return sign < 0.0f ? -x : sign > 0.0f ? x : Ints{}; }
 
-// Roots of positive numbers that stay off the divider, which the rule's own root and division fill.
+// Roots of positive numbers (NaN for zero) that stay off the divider, which the rule's own root and division
+// fill.
 HS_INLINE Real rough_sqrt(Real x) { return x * HS_UNARY("vrsqrt14ps", Real, x); }
 HS_INLINE Real fine_sqrt(Real x) {
   const Real inverse = HS_UNARY("vrsqrt14ps", Real, x), root = x * inverse;
@@ -90,6 +103,11 @@ HS_INLINE void store8(void* to, Bits x) {
   const Bits pick = {kBytesToKeep, 0, 0, 0, kBytesToKeep, 0, 0, 0}, order = {0, 4};
   const Bits halves = HS_BINARY("vpshufb", Bits, x, pick), joined = HS_BINARY("vpermd", Bits, order, halves);
   write(to, read<u64>(&joined));
+}
+HS_INLINE void store4(Nibbles* to, Bits x) {
+  const Bits pick = {0x80800800, 0, 0, 0, 0x08008080, 0, 0, 0}, joined = join_nibbles(x);
+  const Bits halves = HS_BINARY("vpshufb", Bits, joined, pick);
+  write(to, u32(halves[0] | halves[4]));
 }
 HS_INLINE Ints times_sign(Ints x, Real sign) { return HS_BINARY("vpsignd", Ints, x, sign); }
 

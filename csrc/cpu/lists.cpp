@@ -1,8 +1,8 @@
 // The CPU's kernels over plain lists of tensors: the gradient norm, and copy-cast-scale.
 #include "cpu/job.h"
-#include "formats/floats.h"
+#include "decide.h"
+#include "formats/gradients.h"
 #include "lists.h"
-#include "verdict.h"
 
 namespace halfstep {
 
@@ -20,7 +20,7 @@ HS_INLINE double square_sum(const ListChunk& chunk, char* data) {
       for (int offset = 0; offset < kBlockSize; offset += kChains * kLanes) {
         HS_UNROLL
         for (int chain = 0; chain < kChains; ++chain) {
-          const Real x = load(block + offset + chain * kLanes);
+          const Real x = load(at(block + offset, chain));
           sums[chain] += x * x;
         }
       }
@@ -37,7 +37,7 @@ HS_INLINE double square_sum(const ListChunk& chunk, char* data) {
     Real sum = {};
     HS_UNROLL_RUN
     for (int offset = 0; offset < kBlockSize; offset += kLanes) {
-      const Real x = load(block + offset) * kShrink;
+      const Real x = load(at(block + offset)) * kShrink;
       sum += x * x;
     }
     total += lane_sum(sum) * kUnshrinkSquare;
@@ -45,23 +45,39 @@ HS_INLINE double square_sum(const ListChunk& chunk, char* data) {
   return total;
 }
 
+// Unscaled codes cannot overflow, and each block's scale is applied in fp64.
+HS_INLINE double coded_square_sum(const ListChunk& chunk) {
+  double total = 0;
+  for (i64 first = chunk.begin; first < chunk.end; first += kBlockSize) {
+    const double scale = chunk.row.scales[first / kBlockSize];
+    const GradientCode* codes = reinterpret_cast<const GradientCode*>(chunk.source) + first;
+    Real sum = {};
+    HS_UNROLL
+    for (int i = 0; i < kBlockSize / kLanes; ++i) {
+      const Real x = CodedGradient::decode(at(codes, i), 1);
+      sum += x * x;
+    }
+    if (scale != 0) total += lane_sum(sum) * scale * scale;
+  }
+  return total;
+}
+
 HS_KERNEL(measure, MeasureArgs) {
   const ListChunk chunk(args.list, item);
-  with_dtype(chunk.row.source_dtype, [&](auto type) {
-    args.partials[item] = square_sum<decltype(type)>(chunk, args.list.addresses[chunk.index]);
-  });
+  if (chunk.row.source_dtype == kGradientCodes) {
+    args.partials[item] = coded_square_sum(chunk);
+    return;
+  }
+  with_dtype(chunk.row.source_dtype,
+             [&](auto type) { args.partials[item] = square_sum<decltype(type)>(chunk, chunk.source); });
 }
 
 HS_KERNEL(conclude, MeasureArgs) {
-  double total = 0;
-  i64 first_bad = kNoTensor;
-  for (i64 row = 0; row < args.list.row_count; ++row) {
-    const Span& span = args.list.rows[row].span;
-    const double sum = args.sums[span.index] = sum_chunks(args.partials, span, 1, 0);
-    total += sum;
-    if (!is_finite(sum)) first_bad = lesser(first_bad, span.index);
+  Tally tally;
+  for (i64 entry = 0; entry < args.list.selection.count; ++entry) {
+    tally.include(args, entry, sum_chunks(args.partials, args.list.selection, entry, 1));
   }
-  if (args.factor) decide(args, total, first_bad);
+  decide(args, tally);
 }
 
 // Returns whether every stored value is finite.
@@ -76,9 +92,9 @@ HS_INLINE bool copy_chunk(const ListChunk& chunk, char* source, char* destinatio
     To* to = open_block(spare_destination, destination, chunk.row.destination_layout, first, count);
     HS_UNROLL_RUN
     for (int offset = 0; offset < kBlockSize; offset += kLanes) {
-      const Real x = load(from + offset) * factor;
-      store(to + offset, x);
-      poison = real_of(bits_of(poison) | bits_of(nearest(to, x) * 0.0f));
+      const Real x = load(at(from + offset)) * factor;
+      store(at(to + offset), x);
+      poison = real_of(bits_of(poison) | bits_of(nearest(at(to), x) * 0.0f));
     }
     if (to == spare_destination) scatter(to, destination, chunk.row.destination_layout, first, count);
   }
@@ -87,8 +103,7 @@ HS_INLINE bool copy_chunk(const ListChunk& chunk, char* source, char* destinatio
 
 HS_KERNEL(copy, CopyArgs) {
   const ListChunk chunk(args.list, item);
-  char *source = args.list.addresses[chunk.index],
-       *destination = args.list.addresses[args.list.row_count + chunk.index];
+  char *source = chunk.source, *destination = args.list.selection.destinations[chunk.entry];
   with_dtype(chunk.row.source_dtype, [&](auto from) {
     with_dtype(chunk.row.destination_dtype, [&](auto to) {
       const bool finite =

@@ -6,56 +6,52 @@ namespace halfstep {
 
 // Calls body(run, first element) for each block of a chunk, and stores what it changed if `Writes`.
 template <bool Writes, class Body>
-HS_INLINE void for_each_block(const UpdateArgs& args, const UpdateRow& shared_row, i64 chunk, Body&& body) {
-  UpdateRow row = shared_row;  // a private copy, which stores through char pointers cannot alias
-  row.data[kGrad] = args.gradients[row.gradient_slot];
-  const BlockGrid grid(row);
-  const i64 begin = (chunk - row.span.first_chunk) * args.chunk_blocks;
-  const i64 end = lesser(begin + args.chunk_blocks, grid.count);
-  const i64* const layouts[kOperands] = {row.grad_layout, row.weight_layout};
+HS_INLINE void for_each_block(const UpdateArgs& args, const Chunk& chunk, Body&& body) {
+  UpdateRow row = chunk.row;  // a private copy, which stores through char pointers cannot alias
+  for_each_operand([&](int n) { row.data[n] = chunk.data(args, n); });
+  const i64 begin = chunk.first_block(args), end = begin + args.chunk_blocks;
   alignas(64) char spare[kOperands][kBlockSize * sizeof(float)];
 
   for (i64 block = begin; block < end; ++block) {
-    i64 first;
-    const int count = grid.locate(block, first);
+    Place place;
+    const int count = locate(row, block, place);
+    if (count == 0) return;
     Run run = {};
-    for_each_index<kOperands>([&](auto index) {
+    for_each_operand([&](auto index) {
       constexpr int n = decltype(index)::value;
       using T = OperandType<n>;
-      if constexpr (kBytes<T> > 0) {
-        run.data[n] = open_block(reinterpret_cast<T*>(spare[n]), row.data[n], layouts[n], first, count);
-      }
+      run.data[n] = open_block(reinterpret_cast<T*>(spare[n]), row.data[n], layout_of(row, n),
+                               place.first<T>(row), count);
+      if constexpr (kHasScales<n>) run.scales[n] = row.scales[n][block];
     });
-    for_each_moment([&](auto n, auto format) {
-      if (format.kScaled) run.scales[n] = row.scales[n][block];
-    });
-    body(run, first);
+    body(run, place.element);
     if (!Writes) continue;
-    for_each_moment([&](auto n, auto format) {
-      if (format.kScaled) row.scales[n][block] = run.scales[n];
-    });
-    for_each_index<kOperands>([&](auto index) {
+    for_each_operand([&](auto index) {
       constexpr int n = decltype(index)::value;
-      if constexpr (n != kGrad && kBytes<OperandType<n>> > 0) {
-        if (run.data[n] == spare[n]) scatter(run.at<n>(0), row.data[n], layouts[n], first, count);
+      using T = OperandType<n>;
+      if constexpr (n != kGrad) {
+        if constexpr (kHasScales<n>) row.scales[n][block] = run.scales[n];
+        if (run.data[n] == spare[n]) {
+          scatter(run.at<n>(0).run, row.data[n], layout_of(row, n), place.first<T>(row),
+                  stored_count<T>(count));
+        }
       }
     });
   }
 }
 
 HS_KERNEL(prepare, PrepareArgs) {
-  const i64 end = lesser((item + 1) * kPrepareRows, args.row_count);
-  for (i64 row = item * kPrepareRows; row < end; ++row) prepare_row(args, row);
+  const i64 end = lesser((item + 1) * kPrepareSlots, args.selection.count);
+  for (i64 entry = item * kPrepareSlots; entry < end; ++entry) prepare_entry(args, entry);
 }
 
 HS_KERNEL(update, UpdateArgs) {
-  if (args.skipped && *args.skipped) return;
-  const i64 chunk = args.first_chunk + item, index = find_row(args.rows, args.row_count, chunk);
-  const UpdateRow& row = args.rows[index];
-  const TensorStep step(args, index);
-  const float factor = layer_factor(step.prepared.rule, args, row);
-  const i64 noise_offset = row.noise_offset;
-  for_each_block<true>(args, row, chunk, [&](Run& run, i64 first) {
+  const Chunk chunk(args, item);
+  const Prepared step = chunk.prepared(args);
+  if (step.skipped) return;
+  const float factor = layer_factor(step.rule, args, chunk.slot);
+  const i64 noise_offset = chunk.row.noise_offset;
+  for_each_block<true>(args, chunk, [&](Run& run, i64 first) {
     update_run<kBlockSize>(run, step, factor, noise_offset + first);
   });
 }
@@ -63,25 +59,25 @@ HS_KERNEL(update, UpdateArgs) {
 #if HS_LAYERWISE
 
 HS_KERNEL(layer_squares, UpdateArgs) {
-  if (args.skipped && *args.skipped) return;
-  const i64 chunk = args.first_chunk + item, index = find_row(args.rows, args.row_count, chunk);
-  const TensorStep step(args, index);
+  const Chunk chunk(args, item);
+  const Prepared step = chunk.prepared(args);
+  if (step.skipped) return;
   Real weights = {}, deltas = {};
-  for_each_block<false>(args, args.rows[index], chunk, [&](Run& run, i64) {
+  for_each_block<false>(args, chunk, [&](Run& run, i64) {
     // Summing each block apart keeps the running sums short, and so accurate.
     Real block_weights = {}, block_deltas = {};
     add_layer_squares<kBlockSize>(run, step, block_weights, block_deltas);
     weights += block_weights;
     deltas += block_deltas;
   });
-  args.partials[2 * chunk] = lane_sum(weights);
-  args.partials[2 * chunk + 1] = lane_sum(deltas);
+  args.partials[2 * chunk.number] = lane_sum(weights);
+  args.partials[2 * chunk.number + 1] = lane_sum(deltas);
 }
 
 HS_KERNEL(layer_sums, UpdateArgs) {
-  const Span& span = args.rows[item].span;
   for (int column = 0; column < 2; ++column) {
-    args.sums[2 * span.index + column] = sum_chunks(args.partials, span, 2, column);
+    args.sums[2 * args.selection.slots[item] + column] =
+        sum_chunks(args.partials + column, args.selection, item, 2);
   }
 }
 

@@ -1,9 +1,9 @@
 // The CUDA kernels over plain lists of tensors: the gradient norm, copy-cast-scale, and the table upload.
 #include "cuda/packs.cuh"
 #include "cuda/reduce.cuh"
-#include "formats/floats.h"
+#include "decide.h"
+#include "formats/gradients.h"
 #include "lists.h"
-#include "verdict.h"
 
 namespace halfstep {
 
@@ -17,6 +17,7 @@ HS_INLINE void for_each_source_pack(const ListChunk& chunk, const char* data, Bo
   const i64* layout = chunk.row.source_layout;
   i64 first = chunk.begin + threadIdx.x * Length;
   if (Pack<T, Length>::is_direct(data, layout, first)) {
+    HS_ROLLED
     for (; first + (kInFlight - 1) * kStride + Length <= chunk.end; first += kInFlight * kStride) {
       Pack<T, Length> packs[kInFlight];
       HS_UNROLL
@@ -25,6 +26,7 @@ HS_INLINE void for_each_source_pack(const ListChunk& chunk, const char* data, Bo
       for (int i = 0; i < kInFlight; ++i) body(packs[i], first + i * kStride, Length);
     }
   }
+  HS_ROLLED
   for (; first < chunk.end; first += kStride) {
     const int count = pack_count<Length>(chunk.end - first);
     Pack<T, Length> pack;
@@ -42,7 +44,7 @@ HS_INLINE float square_sum(const ListChunk& chunk, const char* data, float facto
     float sum = 0;
     HS_UNROLL
     for (int i = 0; i < kLength; ++i) {
-      const float x = load(pack.values + i) * factor;
+      const float x = load(at(pack.values, i)) * factor;
       sum += x * x;
     }
     total += sum;
@@ -50,41 +52,67 @@ HS_INLINE float square_sum(const ListChunk& chunk, const char* data, float facto
   return total;
 }
 
+// Unscaled codes cannot overflow, and each block's scale is applied in fp64.
+HS_INLINE double coded_square_sum(const ListChunk& chunk) {
+  constexpr int kLength = 16;
+  double total = 0;
+  for_each_source_pack<GradientCode, kLength>(
+      chunk, chunk.source, [&](const Pack<GradientCode, kLength>& pack, i64 first, int) {
+        const double scale = global(chunk.row.scales)[first / kBlockSize];
+        float sum = 0;
+        HS_UNROLL
+        for (int i = 0; i < kLength; ++i) {
+          const float x = CodedGradient::decode(at(pack.values, i), 1);
+          sum += x * x;
+        }
+        if (scale != 0) total += sum * scale * scale;
+      });
+  return total;
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, 4) measure(const MeasureArgs args) {
   const ListChunk chunk(args.list, blockIdx.x);
-  const char* data = args.list.addresses[chunk.index];
   double sum;
-  with_dtype(chunk.row.source_dtype, [&](auto type) {
-    sum = square_sum<decltype(type)>(chunk, data, 1);
-    // A finite gradient's square may overflow fp32. Shrinking it first tells that from a true overflow.
-    if (!is_finite(sum)) sum = square_sum<decltype(type)>(chunk, data, kShrink) * kUnshrinkSquare;
-  });
+  if (chunk.row.source_dtype == kGradientCodes) {
+    sum = coded_square_sum(chunk);
+  } else {
+    with_dtype(chunk.row.source_dtype, [&](auto type) {
+      sum = square_sum<decltype(type)>(chunk, chunk.source, 1);
+      // A finite gradient's square may overflow fp32. Shrinking it first tells that from a true overflow.
+      if (!is_finite(sum)) sum = square_sum<decltype(type)>(chunk, chunk.source, kShrink) * kUnshrinkSquare;
+    });
+  }
   sum = reduce_threads(sum, Add{});
   if (threadIdx.x == 0) args.partials[blockIdx.x] = sum;
 }
 
-// A single thread block, in which each warp sums one tensor at a time.
+// A single thread block, whose time is all latency. A thread sums a small tensor's chunks, and a warp a large
+// one's.
 extern "C" __global__ void __launch_bounds__(kThreads) conclude(const MeasureArgs args) {
+  constexpr int kFewChunks = 96;
+  const Selection& selection = args.list.selection;
   const int lane = threadIdx.x % kWarpSize;
-  double total = 0;
-  i64 first_bad = kNoTensor;
-  for (i64 row = threadIdx.x / kWarpSize; row < args.list.row_count; row += kThreads / kWarpSize) {
-    const Span span = args.list.rows[row].span;
-    const double sum = reduce_warp(sum_chunks(args.partials, span, 1, 0, lane, kWarpSize), Add{});
-    if (lane != 0) continue;
-    args.sums[span.index] = sum;
-    total += sum;
-    if (!is_finite(sum)) first_bad = lesser(first_bad, span.index);
+  Tally tally;
+  for (i64 entry = threadIdx.x; entry < selection.count; entry += kThreads) {
+    if (selection.chunks_of(entry) > kFewChunks) continue;
+    tally.include(args, entry, sum_chunks(args.partials, selection, entry, 1, 0, 1));
   }
-  total = reduce_threads(total, Add{});
-  first_bad = reduce_threads(first_bad, [](i64 a, i64 b) { return lesser(a, b); });
-  if (threadIdx.x == 0 && args.factor) decide(args, total, first_bad);
+  const bool any_large = selection.first_chunks[selection.count] > kFewChunks;
+  for (i64 entry = threadIdx.x / kWarpSize; any_large && entry < selection.count;
+       entry += kThreads / kWarpSize) {
+    if (selection.chunks_of(entry) <= kFewChunks) continue;
+    const double sum = reduce_warp(sum_chunks(args.partials, selection, entry, 1, lane, kWarpSize), Add{});
+    if (lane == 0) tally.include(args, entry, sum);
+  }
+  tally.total = reduce_threads(tally.total, Add{});
+  tally.first_bad = reduce_threads(tally.first_bad, [](i64 a, i64 b) { return lesser(a, b); });
+  if (threadIdx.x == 0) decide(args, tally);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2) copy(const CopyArgs args) {
   const ListChunk chunk(args.list, blockIdx.x);
-  const char* source = args.list.addresses[chunk.index];
-  char* destination = args.list.addresses[args.list.row_count + chunk.index];
+  const char* source = chunk.source;
+  char* destination = args.list.selection.destinations[chunk.entry];
   const float factor = args.factor.get();
   bool finite = true;
   with_dtype(chunk.row.source_dtype, [&](auto from) {
@@ -94,11 +122,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) copy(const CopyArgs ar
       constexpr int kLength = sizeof(From) + sizeof(To) == 8 ? 4 : kPackSize;
       for_each_source_pack<From, kLength>(
           chunk, source, [&](const Pack<From, kLength>& in, i64 first, int count) {
-            Pack<To, kLength> out;
+            Pack<To, kLength> out = {};
             HS_UNROLL
             for (int i = 0; i < kLength; ++i) {
-              store(out.values + i, load(in.values + i) * factor);
-              finite &= abs(load(out.values + i)) <= kLargestFloat;
+              store(at(out.values, i), load(at(in.values, i)) * factor);
+              finite &= abs(load(at(out.values, i))) <= kLargestFloat;
             }
             out.store(destination, chunk.row.destination_layout, first, count);
           });

@@ -33,11 +33,19 @@ HS_INLINE T reduce_threads(T value, Combine combine) {
 }
 
 // One thread's share of a tensor's partial sums, when `threads` threads split them.
-HS_INLINE double sum_chunks(const double* partials, const Span& span, int width, int column, int thread,
-                            int threads) {
+HS_INLINE double sum_chunks(const double* partials, const Selection& selection, i64 entry, int width,
+                            int thread, int threads) {
+  constexpr int kInFlight = 8;
+  const i64 end = selection.first_chunks[entry + 1];
   double sum = 0;
-  for (i64 chunk = thread; chunk < span.chunks; chunk += threads) {
-    sum += partials[(span.first_chunk + chunk) * width + column];
+  HS_ROLLED
+  for (i64 first = selection.first_chunks[entry] + thread; first < end; first += kInFlight * threads) {
+    double terms[kInFlight];
+    HS_UNROLL
+    for (int i = 0; i < kInFlight; ++i)
+      terms[i] = first + i * threads < end ? partials[(first + i * threads) * width] : 0;
+    HS_UNROLL
+    for (int i = 0; i < kInFlight; ++i) sum += terms[i];
   }
   return sum;
 }

@@ -1,20 +1,26 @@
 // The CUDA update kernels, for the rule and formats that kernel_config.h names. One thread block takes one
-// chunk.
+// chunk, in rounds of one pack for each thread.
 #include "cuda/packs.cuh"
 #include "cuda/reduce.cuh"
 #include "run.h"
 
 namespace halfstep {
 
-// With nothing narrower than fp32, four elements already fill a 16-byte access, and adjacent threads'
-// accesses then touch adjacent bytes.
-constexpr bool kAllWide = (kBytes<OperandType<0>> | kBytes<OperandType<1>> | kBytes<OperandType<2>> |
-                           kBytes<OperandType<3>> | kBytes<OperandType<4>> | kBytes<OperandType<5>>) == 4;
-constexpr int kLength = kAllWide ? 4 : kPackSize;
-constexpr int kThreadsPerBlock = kBlockSize / kLength;
+// With fp32 moments or weights, four elements already fill a 16-byte access, and adjacent threads' accesses
+// then touch adjacent bytes. Scaled moments have work to do for each pack, so they take long ones.
+constexpr bool kWide = !kScaledMoments && (kBits<Weight::Stored> == 32 || kBits<Moment0::Stored> == 32);
+constexpr int kLength = kWide ? 4 : kPackSize;
+constexpr int kThreadsPerBlock = kBlockSize / kLength, kBlocksPerRound = kThreads / kThreadsPerBlock;
+// Three thread blocks on a multiprocessor leave each thread 80 registers, which the largest packs would
+// spill.
+template <int N = kOperands>
+constexpr int kPackBits = kLength * kBits<OperandType<N - 1>> + kPackBits<N - 1>;
+template <>
+constexpr int kPackBits<0> = 0;
+constexpr int kResidentBlocks = kPackBits<> > 640 || kMoments == 3 || kBits<Average::Stored> ? 2 : 3;
 
 template <int N>
-using OperandPack = Pack<OperandType<N>, kLength>;
+using OperandPack = Pack<OperandType<N>, stored_count<OperandType<N>>(kLength)>;
 
 template <int N = kOperands>
 struct Registers : Registers<N - 1> {
@@ -26,111 +32,145 @@ struct Registers<0> {};
 // Calls body(operand number, its pack) for each operand that this kernel has.
 template <class Body>
 HS_INLINE void for_each_pack(Registers<>& registers, Body&& body) {
-  for_each_index<kOperands>([&](auto index) {
-    constexpr int n = decltype(index)::value;
-    if constexpr (kBytes<OperandType<n>> > 0) body(n, static_cast<Registers<n + 1>&>(registers).pack);
-  });
+  for_each_operand([&](auto n) { body(n, static_cast<Registers<decltype(n)::value + 1>&>(registers).pack); });
 }
 
-// Calls body(run, first element) for this thread's share of a chunk, and stores what it changed if `Writes`.
-// A warp stays together to the end, on zeros if need be, because the body shuffles.
+// The leading rounds in which every operand is contiguous and aligned and every pack is full, which is nearly
+// all of the work.
+HS_INLINE u32 count_whole_rounds(const UpdateArgs& args, const Chunk& chunk) {
+  bool direct = is_one_line(chunk.row);
+  for_each_operand([&](auto n) {
+    direct &= OperandPack<decltype(n)::value>::is_direct(chunk.data(args, n), layout_of(chunk.row, n), 0);
+  });
+  const i64 remaining = chunk.row.numel - chunk.first_block(args) * kBlockSize;
+  return direct ? u32(lesser(args.chunk_blocks * kBlockSize, remaining)) / (kThreads * kLength) : 0;
+}
+
 template <bool Writes, class Body>
-HS_INLINE void for_each_run(const UpdateArgs& args, const UpdateRow& row, i64 chunk, Body&& body) {
-  const BlockGrid grid(row);
-  const i64 begin = (chunk - row.span.first_chunk) * args.chunk_blocks;
-  const i64 end = lesser(begin + args.chunk_blocks, grid.count);
-  const i64* const layouts[kOperands] = {row.grad_layout, row.weight_layout};
-  char* const data[kOperands] = {
-      args.gradients[row.gradient_slot], row.data[1], row.data[2], row.data[3], row.data[4], row.data[5]};
-  const int within = threadIdx.x % kThreadsPerBlock * kLength;
+HS_INLINE void run_whole_rounds(const UpdateArgs& args, const Chunk& chunk, u32 rounds, Body&& body) {
+  // In shared memory these cost one instruction at each use, and leave up to 22 registers to the arithmetic.
+  __shared__ char* volatile data[kOperands];
+  __shared__ float* volatile scales[kOperands];
+  const i64 first_block = chunk.first_block(args), first = first_block * kBlockSize;
+  if (threadIdx.x == 0) {
+    for_each_operand([&](auto index) {
+      constexpr int n = decltype(index)::value;
+      data[n] = chunk.data(args, n) + first / 8 * kBits<OperandType<n>>;
+      if constexpr (kHasScales<n>) scales[n] = chunk.row.scales[n] + first_block;
+    });
+  }
+  __syncthreads();
 
   HS_ROLLED
-  for (i64 warp_block = begin + threadIdx.x / kWarpSize * (kWarpSize / kThreadsPerBlock); warp_block < end;
-       warp_block += kThreads / kThreadsPerBlock) {
-    const i64 block = warp_block + threadIdx.x % kWarpSize / kThreadsPerBlock;
-    i64 first = 0;
-    const int count = block < end ? pack_count<kLength>(grid.locate(block, first) - within) : 0;
-    first += within;
-
-    Registers<> registers;
+  for (u32 pack_number = threadIdx.x; pack_number < rounds * kThreads; pack_number += kThreads) {
+    Registers<> registers = {};
     Run run = {};
-    bool direct = count == kLength;
-    for_each_pack(registers, [&](int n, auto& pack) {
+    for_each_pack(registers, [&](auto n, auto& pack) {
       run.data[n] = pack.values;
-      direct &= pack.is_direct(data[n], layouts[n], first);
+      if (n != kWeight || !kWritesOutput) pack.load_words(data[n] + u64(pack_number) * pack.kSize, 0);
+      if constexpr (kHasScales<decltype(n)::value>)
+        run.scales[n] = global(scales[n])[pack_number / kThreadsPerBlock];
     });
-    for_each_moment([&](auto n, auto format) {
-      if (format.kScaled && count > 0) run.scales[n] = global(row.scales[n])[block];
-    });
-    // One branch for all operands, so that all their loads are in flight together.
-    if (direct) {
-      for_each_pack(registers, [&](int n, auto& pack) { pack.load_words(data[n], first); });
-    } else {
-      for_each_pack(registers, [&](int n, auto& pack) { pack.load(data[n], layouts[n], first, count); });
-    }
-
-    body(run, first);
-
+    body(run, first + pack_number * kLength);
     if (!Writes) continue;
-    if (direct) {
-      for_each_pack(registers, [&](int n, auto& pack) {
-        if (n != kGrad) pack.store_words(data[n], first);
-      });
-    } else {
-      for_each_pack(registers, [&](int n, auto& pack) {
-        if (n != kGrad) pack.store(data[n], layouts[n], first, count);
-      });
-    }
-    if (kAnyScaled) __syncwarp();  // every thread has read the old scale before one replaces it
-    for_each_moment([&](auto n, auto format) {
-      if (format.kScaled && count > 0 && within == 0) {
-        global(row.scales[n])[block] = run.scales[n];
+    if (kScaledMoments) __syncwarp();  // every thread has read the old scale before one replaces it
+    for_each_pack(registers, [&](auto n, auto& pack) {
+      if (n == kGrad) return;
+      pack.store_words(data[n] + u64(pack_number) * pack.kSize, 0);
+      if constexpr (kHasScales<decltype(n)::value>) {
+        if (threadIdx.x % kThreadsPerBlock == 0)
+          global(scales[n])[pack_number / kThreadsPerBlock] = run.scales[n];
       }
     });
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) prepare(const __grid_constant__ PrepareArgs args) {
-  static_assert(kPrepareRows == kThreads, "one thread per row");
-  const i64 row = i64(blockIdx.x) * kThreads + threadIdx.x;
-  if (row < args.row_count) prepare_row(args, row);
+// Any other round. A warp stays together to the end, on zeros if need be, because the body shuffles.
+template <bool Writes, class Body>
+HS_INLINE void run_other_rounds(const UpdateArgs& args, const Chunk& chunk, int first_round, Body&& body) {
+  const UpdateRow& row = chunk.row;
+  const int within = threadIdx.x % kThreadsPerBlock * kLength;
+  HS_ROLLED
+  for (int round = first_round; round < int(args.chunk_blocks) / kBlocksPerRound; ++round) {
+    const i64 block = chunk.first_block(args) + round * kBlocksPerRound + threadIdx.x / kThreadsPerBlock;
+    Place place;
+    const int count = pack_count<kLength>(locate(row, block, place) - within);
+    if (!any_in_warp(count > 0)) return;
+
+    Registers<> registers;
+    Run run = {};
+    for_each_pack(registers, [&](auto n, auto& pack) {
+      using T = OperandType<decltype(n)::value>;
+      run.data[n] = pack.values;
+      const i64 first = place.first<T>(row) + stored_count<T>(within);
+      pack.load(chunk.data(args, n), layout_of(row, n), first, stored_count<T>(count));
+      if constexpr (kHasScales<decltype(n)::value>)
+        run.scales[n] = count > 0 ? global(row.scales[n])[block] : 0;
+    });
+    body(run, place.element + within);
+    if (!Writes) continue;
+    if (kScaledMoments) __syncwarp();
+    for_each_pack(registers, [&](auto n, auto& pack) {
+      using T = OperandType<decltype(n)::value>;
+      if (n == kGrad) return;
+      const i64 first = place.first<T>(row) + stored_count<T>(within);
+      pack.store(chunk.data(args, n), layout_of(row, n), first, stored_count<T>(count));
+      if constexpr (kHasScales<decltype(n)::value>) {
+        if (count > 0 && within == 0) global(row.scales[n])[block] = run.scales[n];
+      }
+    });
+  }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) update(const UpdateArgs args) {
-  if (args.skipped && *args.skipped) return;
-  const i64 chunk = args.first_chunk + blockIdx.x, index = find_row(args.rows, args.row_count, chunk);
-  const UpdateRow& row = args.rows[index];
-  const TensorStep step(args, index);
-  const float factor = layer_factor(step.prepared.rule, args, row);
-  const i64 noise_offset = row.noise_offset;
-  for_each_run<true>(args, row, chunk, [&](Run& run, i64 first) {
+// Calls body(run, first element) for this thread's share of a chunk, and stores what it changed if `Writes`.
+template <bool Writes, class Body>
+HS_INLINE void for_each_run(const UpdateArgs& args, const Chunk& chunk, Body&& body) {
+  const u32 whole = count_whole_rounds(args, chunk);
+  // In this order, nothing that only the other rounds need takes registers from the whole ones.
+  run_other_rounds<Writes>(args, chunk, whole, body);
+  if (whole > 0) run_whole_rounds<Writes>(args, chunk, whole, body);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) prepare(const __grid_constant__ PrepareArgs args) {
+  static_assert(kPrepareSlots == kThreads, "one thread per slot");
+  const i64 entry = i64(blockIdx.x) * kThreads + threadIdx.x;
+  if (entry < args.selection.count) prepare_entry(args, entry);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) update(const UpdateArgs args) {
+  const Chunk chunk(args, blockIdx.x);
+  const Prepared step = chunk.prepared(args);
+  if (step.skipped) return;
+  const float factor = layer_factor(step.rule, args, chunk.slot);
+  const u32 noise_offset = u32(chunk.row.noise_offset);
+  for_each_run<true>(args, chunk, [&](Run& run, i64 first) {
     update_run<kLength>(run, step, factor, noise_offset + first);
   });
 }
 
 #if HS_LAYERWISE
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) layer_squares(const UpdateArgs args) {
-  if (args.skipped && *args.skipped) return;
-  const i64 chunk = args.first_chunk + blockIdx.x, index = find_row(args.rows, args.row_count, chunk);
-  const TensorStep step(args, index);
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) layer_squares(const UpdateArgs args) {
+  const Chunk chunk(args, blockIdx.x);
+  const Prepared step = chunk.prepared(args);
+  if (step.skipped) return;
   float weights = 0, deltas = 0;
-  for_each_run<false>(args, args.rows[index], chunk,
+  for_each_run<false>(args, chunk,
                       [&](Run& run, i64) { add_layer_squares<kLength>(run, step, weights, deltas); });
   const double weight_sum = reduce_threads(double(weights), Add{}),
                delta_sum = reduce_threads(double(deltas), Add{});
   if (threadIdx.x == 0) {
-    args.partials[2 * chunk] = weight_sum;
-    args.partials[2 * chunk + 1] = delta_sum;
+    args.partials[2 * chunk.number] = weight_sum;
+    args.partials[2 * chunk.number + 1] = delta_sum;
   }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) layer_sums(const UpdateArgs args) {
-  const Span span = args.rows[blockIdx.x].span;
   for (int column = 0; column < 2; ++column) {
-    const double sum =
-        reduce_threads(sum_chunks(args.partials, span, 2, column, threadIdx.x, kThreads), Add{});
-    if (threadIdx.x == 0) args.sums[2 * span.index + column] = sum;
+    const double share =
+        sum_chunks(args.partials + column, args.selection, blockIdx.x, 2, threadIdx.x, kThreads);
+    const double sum = reduce_threads(share, Add{});
+    if (threadIdx.x == 0) args.sums[2 * args.selection.slots[blockIdx.x] + column] = sum;
   }
 }
 

@@ -8,7 +8,6 @@ constexpr u32 kExponentBits = 0x7f800000;
 
 HS_INLINE Bits bits_of(Real x) { return bit_cast<Bits>(x); }
 HS_INLINE Real real_of(Bits x) { return bit_cast<Real>(x); }
-HS_INLINE Real abs(Real x) { return real_of(bits_of(x) & ~kSignBit); }
 HS_INLINE Real sign(Real x) { return x > 0.0f ? splat(1) : x < 0.0f ? splat(-1) : x; }
 HS_INLINE Real finite_or_zero(Real x) { return abs(x) <= kLargestFloat ? x : splat(0); }
 
@@ -19,37 +18,41 @@ HS_INLINE Bits add_to_bits(Real x, Bits amount) { return x == x ? bits_of(x) + a
 struct Dither {
   Bits bits;
 
-  HS_INLINE Real uniform() const { return to_real(bit_cast<Ints>(bits)) * 0x1p-16f; }
+  HS_INLINE Real uniform() const { return fraction16(bits); }
 };
 
-HS_INLINE Real load(const float* from) { return read<Real>(from); }
-HS_INLINE Real load(const bf16* from) { return real_of(load_high16(from)); }
-HS_INLINE Real load(const fp16* from) { return load_half(from); }
+HS_INLINE Real load(At<float> from) { return read<Real>(address(from)); }
+HS_INLINE Real load(At<bf16> from) { return real_of(load_high16(from)); }
+HS_INLINE Real load(At<fp16> from) { return load_half(from); }
 
-// The nearest value that the pointer's type can hold, ties to even.
-HS_INLINE Real nearest(const float*, Real x) { return x; }
-HS_INLINE Real nearest(const bf16*, Real x) {
+// The nearest value that the place's type can hold, ties to even.
+HS_INLINE Real nearest(At<float>, Real x) { return x; }
+HS_INLINE Real nearest(At<bf16>, Real x) {
+#ifdef HS_ROUNDS_TO_BF16
+  return nearest_bf16(x);
+#else
   return real_of(add_to_bits(x, 0x7fff + (bits_of(x) >> 16 & 1)) & 0xffff0000);
+#endif
 }
-HS_INLINE Real nearest(const fp16*, Real x) { return from_half(to_half_nearest(x)); }
+HS_INLINE Real nearest(At<fp16>, Real x) { return from_half(to_half_nearest(x)); }
 
-HS_INLINE void store(float* to, Real x) { write(to, x); }
-HS_INLINE void store(bf16* to, Real x) { store16<16>(to, bits_of(nearest(to, x))); }
-HS_INLINE void store(fp16* to, Real x) { write(to, to_half_nearest(x)); }
+HS_INLINE void store(At<float> to, Real x) { write(address(to), x); }
+HS_INLINE void store(At<bf16> to, Real x) { store_bits<16>(to, bits_of(nearest(to, x))); }
+HS_INLINE void store(At<fp16> to, Real x) { store_half(to, to_half_nearest(x)); }
 
-HS_INLINE void store_dithered(float* to, Real x, Dither) { write(to, x); }
-HS_INLINE void store_dithered(bf16* to, Real x, Dither dither) {
-  store16<16>(to, add_to_bits(x, dither.bits));
+HS_INLINE void store_dithered(At<float> to, Real x, Dither) { write(address(to), x); }
+HS_INLINE void store_dithered(At<bf16> to, Real x, Dither dither) {
+  store_bits<16>(to, add_to_bits(x, dither.bits));
 }
-HS_INLINE void store_dithered(fp16* to, Real x, Dither dither) {
+HS_INLINE void store_dithered(At<fp16> to, Real x, Dither dither) {
   // The dither is added as a number, not as bits, so that subnormals are unbiased too.
-  const Real binade = min(max(real_of(bits_of(x) & kExponentBits), splat(0x1p-14f)), splat(0x1p15f));
+  const Real binade = at_most(at_least(real_of(bits_of(x) & kExponentBits), 0x1p-14f), 0x1p15f);
   const Real ulps = to_real(bit_cast<Ints>(dither.bits >> 3)) * 0x1p-23f;
-  write(to, to_half_toward_zero(x + real_of(bits_of(binade) | (bits_of(x) & kSignBit)) * ulps));
+  store_half(to, to_half_toward_zero(x + real_of(bits_of(binade) | (bits_of(x) & kSignBit)) * ulps));
 }
 
 template <bool Stochastic, class T>
-HS_INLINE void store_rounded(T* to, Real x, Dither dither) {
+HS_INLINE void store_rounded(At<T> to, Real x, Dither dither) {
   if constexpr (Stochastic) {
     store_dithered(to, x, dither);
   } else {
@@ -59,13 +62,13 @@ HS_INLINE void store_rounded(T* to, Real x, Dither dither) {
 
 // The same for state, which need not keep a NaN: the weight beside it has kept one.
 template <bool Stochastic, class T>
-HS_INLINE void store_state(T* to, Real x, Dither dither) {
+HS_INLINE void store_state(At<T> to, Real x, Dither dither) {
   store_rounded<Stochastic>(to, x, dither);
 }
 template <bool Stochastic>
-HS_INLINE void store_state(bf16* to, Real x, Dither dither) {
+HS_INLINE void store_state(At<bf16> to, Real x, Dither dither) {
   if constexpr (Stochastic) {
-    store16<16>(to, bits_of(x) + dither.bits);
+    store_bits<16>(to, bits_of(x) + dither.bits);
   } else {
     store(to, x);
   }

@@ -28,8 +28,8 @@ struct PlainMoment {
   using Stored = T;
   static constexpr bool kScaled = false, kSquared = Squared;
 
-  static HS_INLINE Real decode(const T* from, float) { return load(from); }
-  static HS_INLINE void encode(T* to, Real x, const Noise& noise) {
+  static HS_INLINE Real decode(At<T> from, float) { return load(from); }
+  static HS_INLINE void encode(At<T> to, Real x, const Noise& noise) {
     store_state<Stochastic>(to, x, dither_for<Squared>(noise));
   }
 };
@@ -40,7 +40,7 @@ struct HalfMoment {
   using Stored = fp16;
   static constexpr bool kScaled = true, kSquared = Squared;
 
-  static HS_INLINE Real decode(const fp16* from, float scale) {
+  static HS_INLINE Real decode(At<fp16> from, float scale) {
     const Real x = load(from) * scale;
     return Squared ? x * x : x;
   }
@@ -48,59 +48,77 @@ struct HalfMoment {
     const u32 scale = (bit_cast<u32>(peak) & kExponentBits) - (14 << 23);
     return {bit_cast<float>(scale), bit_cast<float>((254u << 23) - scale)};
   }
-  static HS_INLINE void encode(fp16* to, Real x, float inverse, const Noise& noise) {
+  static HS_INLINE void encode(At<fp16> to, Real x, float inverse, const Noise& noise) {
     Real scaled = x * inverse;
-    if constexpr (Squared)
-      scaled = real_of(bit_cast<Bits>(times_sign(bit_cast<Ints>(max(scaled, splat(0x1p-14f))), x)));
+    if constexpr (Squared) scaled = x > 0.0f ? at_least(scaled, 0x1p-14f) : splat(0);
     // Adding to the bits is unbiased for normal numbers only. Below those, 2^28 times under the block's peak,
     // a root is rounded up and anything else toward zero, so the element moves too little and never too much.
     const Real dithered = real_of(bits_of(scaled) + (dither_for<Squared>(noise).bits >> 3));
-    write(to, Stochastic ? to_half_toward_zero(dithered) : to_half_nearest(scaled));
+    store_half(to, Stochastic ? to_half_toward_zero(dithered) : to_half_nearest(scaled));
+  }
+};
+
+// Integer codes of 8 or 4 bits, of which the block's peak gets the largest.
+template <int Width, bool Signed>
+struct Codes {
+  using Stored = typename Pick<Width == 4 ? 2 : Signed, u8, i8, Nibbles>::Type;
+  static constexpr bool kScaled = true, kSquared = !Signed;
+  static constexpr float kTop = (1 << (Width - Signed)) - 1;
+
+  static HS_INLINE BlockScale scale_for(float peak) {
+    return {peak * (1 / (kTop * kTop)), scalar_quotient(kTop * kTop, peak)};
+  }
+  static HS_INLINE Real load_codes(At<Stored> from) {
+    if constexpr (Width == 8) {
+      return to_real(load_integer(from));
+    } else {
+      const Bits high = load_high4(from);
+      return to_real(Signed ? bit_cast<Ints>(high) >> 28 : bit_cast<Ints>(high >> 28));
+    }
+  }
+  static HS_INLINE void store_codes(At<Stored> to, Ints codes) {
+    if constexpr (Width == 8) {
+      store_bits<0>(to, bit_cast<Bits>(codes));
+    } else {
+      store4(to, bit_cast<Bits>(codes));
+    }
   }
 };
 
 // Code q stands for q |q| scale, which spends most codes on small values.
-template <bool Stochastic>
-struct SignedByteMoment {
-  using Stored = i8;
-  static constexpr bool kScaled = true, kSquared = false;
-  static constexpr float kTop = 127;
+template <int Width, bool Stochastic>
+struct SignedCodeMoment : Codes<Width, true> {
+  using Base = Codes<Width, true>;
 
-  static HS_INLINE Real decode(const i8* from, float scale) {
-    const Real code = to_real(load_integer(from));
+  static HS_INLINE Real decode(At<typename Base::Stored> from, float scale) {
+    const Real code = Base::load_codes(from);
     return code * scale * abs(code);
   }
-  static HS_INLINE BlockScale scale_for(float peak) {
-    return {peak * (1 / (kTop * kTop)), kTop * kTop / peak};
-  }
-  static HS_INLINE void encode(i8* to, Real x, float inverse, const Noise& noise) {
+  static HS_INLINE Ints code_for(Real x, float inverse, const Noise& noise) {
     // Taking u (1 - u) off before the root makes the decoded value unbiased, not merely the code.
     const Real u = Stochastic ? noise.for_values().uniform() : splat(0.5f);
-    const Real root = rough_sqrt(max(abs(x) * inverse + (u * u - u), splat(0x1p-60f)));
-    store8<0>(to, bit_cast<Bits>(times_sign(truncate(min(root + u, splat(kTop))), x)));
+    const Real root = rough_sqrt(at_least(abs(x) * inverse + (u * u - u), 0x1p-60f));
+    return signed_floor(at_most(root + u, Base::kTop), x);
+  }
+  static HS_INLINE void encode(At<typename Base::Stored> to, Real x, float inverse, const Noise& noise) {
+    Base::store_codes(to, code_for(x, inverse, noise));
   }
 };
 
 // Code q stands for the root q^2 scale. Here it is the code that rounds without bias: the mean square is
 // then a little high, by just what cancels the effect of its noise on the mean of 1 / root.
-template <bool Stochastic>
-struct SquaredByteMoment {
-  using Stored = u8;
-  static constexpr bool kScaled = true, kSquared = true;
-  static constexpr float kTop = 255;
+template <int Width, bool Stochastic>
+struct SquaredCodeMoment : Codes<Width, false> {
+  using Base = Codes<Width, false>;
 
-  static HS_INLINE Real decode(const u8* from, float scale) {
-    const Real code = to_real(load_integer(from)), root = code * code * scale;
+  static HS_INLINE Real decode(At<typename Base::Stored> from, float scale) {
+    const Real code = Base::load_codes(from), root = code * code * scale;
     return root * root;
   }
-  static HS_INLINE BlockScale scale_for(float peak) {
-    return {peak * (1 / (kTop * kTop)), kTop * kTop / peak};
-  }
-  static HS_INLINE void encode(u8* to, Real x, float inverse, const Noise& noise) {
+  static HS_INLINE void encode(At<typename Base::Stored> to, Real x, float inverse, const Noise& noise) {
     const Real u = Stochastic ? noise.for_squares().uniform() : splat(0.5f);
-    // The floor is a hair above 1, so that the root's last bit cannot take the code to zero.
-    const Real code = min(fine_sqrt(max(x * inverse, splat(1.000001f))) + u, splat(kTop));
-    store8<0>(to, bit_cast<Bits>(times_sign(truncate(code), x)));
+    const Real code = at_least(fine_sqrt(x * inverse), x > 0.0f ? splat(1) : splat(0));
+    Base::store_codes(to, small_floor(at_most(code + u, Base::kTop)));
   }
 };
 

@@ -6,13 +6,42 @@ struct AdamMoments {
 
   HS_INLINE AdamMoments(double b1, double b2) : beta1(b1), beta2(b2), rate1(1 - b1), rate2(1 - b2) {}
 
-  // Returns the second moment that the denominator uses.
   template <bool Amsgrad>
-  HS_INLINE Real advance(Real grad, Real* moments) const {
+  HS_INLINE void advance(Real grad, Real* moments) const {
     moments[0] = beta1 * moments[0] + rate1 * grad;
     moments[1] = beta2 * moments[1] + rate2 * grad * grad;
-    if constexpr (Amsgrad) return moments[2] = max(moments[2], moments[1]);
-    return moments[1];
+    if constexpr (Amsgrad) moments[2] = max(moments[2], moments[1]);
+  }
+};
+
+// Keeps moments of 8 bits or fewer from causing a huge step. Their rounding errors are independent, so a
+// first moment can be far too large for its second. optimizers/common/adam_family.py has the same in torch
+// ops.
+struct StepBound {
+  float least_root, deferral;  // the first is a multiple of |m|
+
+  // `gain` is how much more than 1 - beta1 a gradient weighs in m.
+  HS_INLINE void set(double beta1, double beta2, i64 step, double gain = 1) {
+    // In units of lr. Exact Adam answers one lone gradient with a step of (1 - beta1) / sqrt(1 - beta2).
+    const double lone = 1.25 * (1 - beta1) / sqrt(1 - beta2), largest = gain * (lone > 4.9 ? lone : 4.9);
+    least_root = sqrt(1 - power(beta2, step)) / (1 - power(beta1, step)) / largest;
+    deferral = beta1 > 0 ? (1 - beta1) / beta1 : 0;
+  }
+
+  // Returns the first moment to step by.
+  template <bool Amsgrad>
+  HS_INLINE Real apply(Real* moments) const {
+    const Real first = moments[0];
+    if constexpr (kCoarseMoments && Amsgrad) {
+      // The maximum is stored finely, so m is at fault. What is held back stays in it, for later steps.
+      const Real limit = sqrt(moments[2]) * (1 / least_root), allowed = min(limit, max(-limit, first));
+      moments[0] = first + deferral * (first - allowed);
+      return allowed;
+    } else if constexpr (kCoarseMoments) {
+      const Real root = first * least_root;
+      moments[1] = max(root * root, moments[1]);
+    }
+    return first;
   }
 };
 
@@ -20,16 +49,20 @@ struct AdamMoments {
 template <bool Amsgrad, bool EpsInsideSqrt = false>
 struct AdamStep {
   AdamMoments averages;
+  StepBound bound;
   float step_size, decay, eps;
 
   template <class H>
-  HS_INLINE explicit AdamStep(const H& h)
-      : averages(h.beta1, h.beta2), decay(h.lr * h.weight_decay), eps(h.eps) {}
+  HS_INLINE AdamStep(const H& h, i64 step)
+      : averages(h.beta1, h.beta2), decay(h.lr * h.weight_decay), eps(h.eps) {
+    bound.set(h.beta1, h.beta2, step);
+  }
 
   HS_INLINE Real delta(Real weight, Real grad, Real* moments) const {
-    const Real second = averages.advance<Amsgrad>(grad, moments);
+    averages.advance<Amsgrad>(grad, moments);
+    const Real first = bound.apply<Amsgrad>(moments), second = moments[Amsgrad ? 2 : 1];
     const Real denominator = EpsInsideSqrt ? sqrt(second + eps) : sqrt(second) + eps;
-    return -decay * weight - step_size * (moments[0] / denominator);
+    return -decay * weight - step_size * quotient(first, denominator);
   }
 };
 
@@ -40,14 +73,14 @@ HS_INLINE double corrected_lr(const H& h, i64 step) {
 
 template <bool Amsgrad>
 struct FairseqAdam : AdamStep<Amsgrad> {
-  HS_INLINE FairseqAdam(const Hyper& h, i64 step) : AdamStep<Amsgrad>(h) {
+  HS_INLINE FairseqAdam(const Hyper& h, i64 step) : AdamStep<Amsgrad>(h, step) {
     this->step_size = corrected_lr(h, step);
   }
 };
 
 template <bool Amsgrad, bool Maximize>
 struct AdamW : AdamStep<Amsgrad> {
-  HS_INLINE AdamW(const Hyper& h, i64 step) : AdamStep<Amsgrad>(h) {
+  HS_INLINE AdamW(const Hyper& h, i64 step) : AdamStep<Amsgrad>(h, step) {
     this->step_size = corrected_lr(h, step);
     this->eps = h.eps * sqrt(1 - power(h.beta2, step));
     if (Maximize) this->averages.rate1 = -this->averages.rate1;
@@ -56,7 +89,7 @@ struct AdamW : AdamStep<Amsgrad> {
 
 template <bool BiasCorrection, bool EpsInsideSqrt>
 struct JukeboxAdam : AdamStep<false, EpsInsideSqrt> {
-  HS_INLINE JukeboxAdam(const Hyper& h, i64 step) : AdamStep<false, EpsInsideSqrt>(h) {
+  HS_INLINE JukeboxAdam(const Hyper& h, i64 step) : AdamStep<false, EpsInsideSqrt>(h, step) {
     const double step_size = BiasCorrection ? corrected_lr(h, step) : h.lr;
     this->step_size = step_size;
     this->decay = step_size * h.weight_decay;

@@ -5,6 +5,7 @@ All tensors here are matrices of whole rows, or of one row's whole blocks.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from halfstep.ops.formats.rounding import CPP_FLOATS, cpp_bool, narrow, uniform, widen
 from halfstep.ops.kernels.abi import BLOCK_SIZE
+from halfstep.ops.tensors.layout import rows_of
 
 # Smaller blocks are scaled as if they were this large, so that the scale's inverse stays finite.
 _SMALLEST_PEAK = 2.0**-100
@@ -24,7 +26,7 @@ def blocks_in(length: int) -> int:
 
 @dataclass(frozen=True)
 class MomentFormat:
-    """Plain floats."""
+    """Plain floats. A format's `name` is the value of the `moments` option that asks for it."""
 
     key: str
     dtype: torch.dtype
@@ -33,8 +35,24 @@ class MomentFormat:
     scaled: ClassVar[bool] = False
 
     @property
+    def name(self) -> str:
+        return {torch.bfloat16: "bf16", torch.int8: "int8", torch.uint8: "int8"}.get(self.dtype, f"fp{self.bits}")
+
+    @property
+    def bits(self) -> int:
+        """For each element, without the scales."""
+        return 8 * self.dtype.itemsize
+
+    @property
     def scale_key(self) -> str:
         return f"{self.key}_block_scale"
+
+    def stored_length(self, length: int) -> int:
+        """The items that hold a row of this length. Decoding them may give a few more values, as padding."""
+        return length
+
+    def stored_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(shape)
 
     def cpp_type(self) -> str:
         return f"PlainMoment<{CPP_FLOATS[self.dtype]}, {cpp_bool(self.squared)}, {cpp_bool(self.stochastic)}>"
@@ -62,7 +80,10 @@ class ScaledMoment(MomentFormat):
         padded = torch.nn.functional.pad(value.abs(), (0, -length % BLOCK_SIZE))
         scales = self._scale_for(padded.reshape(rows, blocks_in(length), BLOCK_SIZE).amax(2).clamp(min=_SMALLEST_PEAK))
         codes = self._compress(value / _per_element(scales, length), dither)
-        return (torch.where(value > 0, codes, 0) if self.squared else codes).to(self.dtype), scales
+        return self._pack(torch.where(value > 0, codes, 0) if self.squared else codes), scales
+
+    def _pack(self, codes: Tensor) -> Tensor:
+        return codes.to(self.dtype)
 
     def _scale_for(self, peaks: Tensor) -> Tensor:
         raise NotImplementedError
@@ -89,20 +110,61 @@ class HalfMoment(ScaledMoment):
 class ByteMoment(ScaledMoment):
     """Code q stands for q |q| scale. csrc/formats/moments.h explains the two ways of rounding."""
 
+    @property
+    def top_code(self) -> int:
+        return 2 ** (self.bits - (not self.squared)) - 1
+
     def cpp_type(self) -> str:
-        return f"{'Squared' if self.squared else 'Signed'}ByteMoment<{cpp_bool(self.stochastic)}>"
+        return f"{'Squared' if self.squared else 'Signed'}CodeMoment<{self.bits}, {cpp_bool(self.stochastic)}>"
 
     def _scale_for(self, peaks: Tensor) -> Tensor:
-        return peaks / torch.iinfo(self.dtype).max ** 2
+        return peaks / self.top_code**2
 
     def _compress(self, ratio: Tensor, dither: Tensor | None) -> Tensor:
         u = 0.5 if dither is None else uniform(dither)
         square = ratio.clamp(min=1) if self.squared else (ratio.abs() + (u * u - u)).clamp(min=0)
-        codes = (square.sqrt() + u).clamp(max=torch.iinfo(self.dtype).max).floor()
+        codes = (square.sqrt() + u).clamp(max=self.top_code).floor()
         return torch.where(ratio < 0, -codes, codes)
 
     def _expand(self, codes: Tensor) -> Tensor:
         return codes * codes.abs()
+
+
+class NibbleMoment(ByteMoment):
+    """Two codes to a uint8, the earlier in the low half. Its scales' key names it, as its dtype cannot."""
+
+    name, bits = "int4", 4
+
+    @property
+    def scale_key(self) -> str:
+        return f"{self.key}_{self.name}_scale"
+
+    def stored_length(self, length: int) -> int:
+        return -(-length // 2)
+
+    def stored_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        rows, length = rows_of(shape)
+        return rows, self.stored_length(length)
+
+    def decode(self, stored: Tensor, scales: Tensor) -> Tensor:
+        pairs = stored.float()
+        later = (pairs / 16).floor()
+        codes = torch.stack([pairs - 16 * later, later], dim=2).flatten(1)
+        return super().decode(codes if self.squared else torch.where(codes < 8, codes, codes - 16), scales)
+
+    def _pack(self, codes: Tensor) -> Tensor:
+        codes = torch.nn.functional.pad(torch.where(codes < 0, codes + 16, codes), (0, codes.shape[1] % 2))
+        return (codes[:, 0::2] + 16 * codes[:, 1::2]).to(self.dtype)
+
+
+def scaled_formats(key: str, squared: bool, stochastic: bool = False) -> dict[str, MomentFormat]:
+    """Every scaled format of one moment, by name."""
+    formats = (
+        HalfMoment(key, torch.float16, squared, stochastic),
+        ByteMoment(key, torch.uint8 if squared else torch.int8, squared, stochastic),
+        NibbleMoment(key, torch.uint8, squared, stochastic),
+    )
+    return {form.name: form for form in formats}
 
 
 def _per_element(scales: Tensor, length: int) -> Tensor:

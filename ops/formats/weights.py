@@ -15,7 +15,7 @@ from halfstep.ops.formats.rounding import CPP_FLOATS, cpp_bool, narrow, nearest,
 class WeightFormat:
     """The parameter alone. Subclasses keep an `extra` tensor in the state, under `key`."""
 
-    dtype: torch.dtype
+    dtype: Any
     extra_dtype: Any = None
     stochastic: bool = False
     key: ClassVar[str] = ""
@@ -38,11 +38,13 @@ class WeightFormat:
         return None
 
 
-class MasterWeight(WeightFormat):
+class CopiedWeight(WeightFormat):
+    """An fp32 copy beside the parameter."""
+
     key = "master"
 
     def cpp_type(self) -> str:
-        return f"MasterWeight<{CPP_FLOATS[self.dtype]}>"
+        return f"CopiedWeight<{CPP_FLOATS[self.dtype]}>"
 
     def decode(self, weight: Tensor, extra: Tensor) -> Tensor:
         wide = widen(weight)
@@ -113,3 +115,10 @@ class KahanWeight(WeightFormat):
         info, low = torch.finfo(self.dtype), extra.to(high.dtype)
         bound = high.abs().clamp(min=info.tiny if self.dtype == torch.float16 else 0) * (info.eps / 2)
         return torch.where(low.abs() <= bound, low, 0)
+
+
+class Output(WeightFormat):
+    """For a pass that changes no weight. The rule sees zero, and its result goes to a tensor of `dtype`, if any."""
+
+    def cpp_type(self) -> str:
+        return f"Output<{CPP_FLOATS.get(self.dtype, 'Nothing')}>"

@@ -14,17 +14,25 @@ BLOCK_SIZE = 128
 MAX_MOMENTS = 3
 HYPER_WORDS = 480
 UPLOAD_WORDS = 500
-PREPARED_BYTES = 128
-PREPARE_ROWS = 256
+PREPARED_BYTES = 144
+PREPARE_SLOTS = 256
+OPERANDS = 4 + MAX_MOMENTS
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+GRADIENT_CODES = 3
 
 
 class Scalar(Structure):
     _fields_ = (("value", c_double), ("as_float", c_void_p), ("as_double", c_void_p))
 
 
-class Span(Structure):
-    _fields_ = (("first_chunk", c_int64), ("chunks", c_int64), ("index", c_int64), ("numel", c_int64))
+class Selection(Structure):
+    _fields_ = (
+        ("count", c_int64),
+        ("slots", c_void_p),
+        ("first_chunks", c_void_p),
+        ("sources", c_void_p),
+        ("destinations", c_void_p),
+    )
 
 
 class UploadArgs(Structure):
@@ -33,16 +41,17 @@ class UploadArgs(Structure):
 
 class ListRow(Structure):
     _fields_ = (
-        ("span", Span),
+        ("numel", c_int64),
         ("source_dtype", c_int64),
         ("source_layout", c_void_p),
+        ("scales", c_void_p),
         ("destination_dtype", c_int64),
         ("destination_layout", c_void_p),
     )
 
 
 class ListArgs(Structure):
-    _fields_ = (("rows", c_void_p), ("row_count", c_int64), ("chunk_elements", c_int64), ("addresses", c_void_p))
+    _fields_ = (("rows", c_void_p), ("selection", Selection), ("chunk_elements", c_int64))
 
 
 class MeasureArgs(Structure):
@@ -52,9 +61,10 @@ class MeasureArgs(Structure):
         ("sums", c_void_p),
         ("scale", Scalar),
         ("max_norm", c_double),
+        ("limits", c_void_p),
         ("factor", c_void_p),
-        ("grad_norm", c_void_p),
         ("skipped", c_void_p),
+        ("grad_norm", c_void_p),
         ("first_bad", c_void_p),
     )
 
@@ -65,26 +75,31 @@ class CopyArgs(Structure):
 
 class UpdateRow(Structure):
     _fields_ = (
-        ("span", Span),
-        ("row_length", c_int64),
+        ("numel", c_int64),
+        ("line_length", c_int64),
         ("group", c_int64),
-        ("gradient_slot", c_int64),
         ("noise_seed", c_int64),
         ("noise_offset", c_int64),
+        ("gain", c_double),
         ("step", c_void_p),
         ("grad_layout", c_void_p),
         ("weight_layout", c_void_p),
-        ("data", c_void_p * (3 + MAX_MOMENTS)),
-        ("scales", c_void_p * MAX_MOMENTS),
+        ("state_layout", c_void_p),
+        ("data", c_void_p * OPERANDS),
+        ("scales", c_void_p * OPERANDS),
     )
 
 
 class PrepareArgs(Structure):
     _fields_ = (
         ("rows", c_void_p),
-        ("row_count", c_int64),
+        ("selection", Selection),
         ("prepared", c_void_p),
         ("skipped", c_void_p),
+        ("factor", c_void_p),
+        ("per_slot", c_int64),
+        ("counts", c_int64),
+        ("noise_salt", c_int64),
         ("first_group", c_int64),
         ("group_count", c_int64),
         ("hyper", c_double * HYPER_WORDS),
@@ -94,13 +109,10 @@ class PrepareArgs(Structure):
 class UpdateArgs(Structure):
     _fields_ = (
         ("rows", c_void_p),
-        ("row_count", c_int64),
+        ("selection", Selection),
         ("first_chunk", c_int64),
         ("chunk_blocks", c_int64),
-        ("gradients", c_void_p),
         ("prepared", c_void_p),
-        ("skipped", c_void_p),
-        ("factor", c_void_p),
         ("partials", c_void_p),
         ("sums", c_void_p),
     )

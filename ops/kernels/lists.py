@@ -2,76 +2,82 @@
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Mapping, Sequence
-
 import torch
 from torch import Tensor
 
 from halfstep.ops.kernels import abi
-from halfstep.ops.kernels.tables import RowTable
-from halfstep.ops.runtimes.base import Runtime, Table
+from halfstep.ops.kernels.tables import RowTable, SelectionTable
+from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.runtimes.sources import LISTS
-from halfstep.ops.step.result import StepResult
+from halfstep.ops.step.result import Correction, StepResult
 from halfstep.ops.tensors import memory
-from halfstep.ops.tensors.layout import addresses_of, refuse_released
+from halfstep.ops.tensors.layout import addresses_of, memory_order
 
 
-class TensorList:
-    """The table of some `sources`, by their positions among `count` tensors, and perhaps of their destinations.
+class ListKernels:
+    """A row for each of `count` tensors. It serves any later tensor of the same dtype, shape and strides.
 
-    It serves any later tensors of the same dtypes, sizes and strides: `point_at` them before each use.
+    Each call takes a selection whose first kind of chunk is counted by `chunks`.
     """
 
-    def __init__(
-        self, runtime: Runtime, sources: Mapping[int, Tensor], count: int, destinations: Sequence[Tensor] = ()
-    ) -> None:
-        self.runtime, self.indices = runtime, list(sources)
-        self._rows = RowTable(runtime, abi.ListRow, len(sources), [*sources.values(), *destinations])
-        rows, self._chunks = [], 0
-        for (index, source), destination in zip(sources.items(), destinations or sources.values(), strict=True):
-            chunks = -(-source.numel() // runtime.list_chunk_elements)
-            span = abi.Span(self._chunks, chunks, index, source.numel())
-            ends = [(abi.DTYPE_CODES[end.dtype], self._rows.layout_address(end)) for end in (source, destination)]
-            rows.append(abi.ListRow(span, *ends[0], *ends[1]))
-            self._chunks += chunks
-        self._rows.fill(rows)
-        self.addresses = Table(runtime, 8 * (len(sources) + len(destinations)))
-        self._args = abi.ListArgs(self._rows.address, len(rows), runtime.list_chunk_elements, self.addresses.address)
-        self._partials = memory.empty((self._chunks,), torch.float64, runtime.device)
+    def __init__(self, runtime: Runtime, count: int, chunk_elements: int | None = None) -> None:
+        self.runtime, self.chunks = runtime, [0] * count
+        self._chunk_elements = chunk_elements or runtime.list_chunk_elements
+        self._rows = RowTable(runtime, abi.ListRow, count)
+        self._partials = memory.empty((0,), torch.float64, runtime.device)
         self._sums = memory.zeros((count,), torch.float64, runtime.device)
 
-    def point_at(self, tensors: Sequence[Tensor]) -> None:
-        """The sources, then the destinations."""
-        addresses = addresses_of(tensors)
-        # Without storage an address is 0 plus the view's offset. No allocation lies that low.
-        if min(addresses) < 1 << 32:
-            refuse_released(tensors)
-        self.runtime.hold([self._rows.buffer, self.addresses.buffer, self._partials, self._sums])
-        self.addresses.write(array("Q", addresses).tobytes())
+    def bind(self, index: int, source: Tensor, destination: Tensor | None = None, scales: Tensor | None = None) -> None:
+        """With `scales`, the source holds gradient codes."""
+        ends = [source] if destination is None else [source, destination]
+        order = memory_order(source)
+        if order and all((end.shape, end.stride()) == (source.shape, source.stride()) for end in ends):
+            ends = [end.permute(order) for end in ends]
+        dtypes = [abi.DTYPE_CODES[end.dtype] if scales is None else abi.GRADIENT_CODES for end in ends]
+        layouts = list(map(self._rows.layout_address, ends))
+        row = abi.ListRow(source.numel(), dtypes[0], layouts[0], abi.address_of(scales), dtypes[-1], layouts[-1])
+        self._rows.set(index, row)
+        self.chunks[index] = -(-source.numel() // self._chunk_elements)
 
-    def square_sums(self) -> Tensor:
-        """One for each of the `count` tensors: zero for those that are not in this list."""
-        self._measure(abi.MeasureArgs())
+    def square_sums(self, selection: SelectionTable) -> Tensor:
+        """One for each of the `count` tensors: zero for those that are not selected."""
+        self._measure(selection, abi.MeasureArgs(), self._sums.zero_())
         return self._sums
 
-    def decide(self, scale: float | Tensor, max_norm: float) -> StepResult:
-        """The verdict on a step whose gradients are all in this list."""
+    def decide(self, selection: SelectionTable, scale: float | Tensor, max_norm: float) -> StepResult:
+        """The result of a step whose gradients are all in this selection."""
         device = self.runtime.device
-        dtypes = (torch.float64, torch.float32, torch.bool, torch.int64)
-        factor, norm, skipped, first_bad = outputs = [memory.empty((), dtype, device) for dtype in dtypes]
+        dtypes = (torch.float64, torch.bool, torch.float32, torch.int64)
+        factor, skipped, norm, first_bad = outputs = [memory.empty((), dtype, device) for dtype in dtypes]
         scale = abi.readable_on(device, scale)
-        self._measure(abi.MeasureArgs(self._args, 0, 0, abi.scalar(scale), max_norm, *addresses_of(outputs)))
+        args = abi.MeasureArgs(scale=abi.scalar(scale), max_norm=max_norm)
+        args.factor, args.skipped, args.grad_norm, args.first_bad = addresses_of(outputs)
+        self._measure(selection, args, self._sums)
         return StepResult(norm, skipped, first_bad, factor)
 
-    def copy(self, factor: float | Tensor, found_inf: Tensor | None) -> None:
-        self._rows.send()
-        factor = abi.readable_on(self.runtime.device, factor)
-        args = abi.CopyArgs(self._args, abi.scalar(factor), abi.address_of(found_inf))
-        self.runtime.launch(self.runtime.kernel(LISTS, "copy"), args, self._chunks)
+    def decide_each(
+        self, selection: SelectionTable, scale: Tensor, limits: Tensor, sums: Tensor, correction: Correction
+    ) -> None:
+        """Judges each tensor against its own limit, and fills in its element of `sums` and of `correction`."""
+        assert correction.factor is not None
+        self.runtime.hold([scale, limits, sums, *correction])
+        args = abi.MeasureArgs(scale=abi.scalar(scale), limits=limits.data_ptr())
+        args.skipped, args.factor = addresses_of([correction.skipped, correction.factor])
+        self._measure(selection, args, sums)
 
-    def _measure(self, args: abi.MeasureArgs) -> None:
-        self._rows.send()
-        args.list, args.partials, args.sums = self._args, self._partials.data_ptr(), self._sums.data_ptr()
-        self.runtime.launch(self.runtime.kernel(LISTS, "measure"), args, self._chunks)
+    def copy(self, selection: SelectionTable, factor: float | Tensor, found_inf: Tensor | None) -> None:
+        factor = abi.readable_on(self.runtime.device, factor)
+        args = abi.CopyArgs(self._list_args(selection), abi.scalar(factor), abi.address_of(found_inf))
+        self.runtime.launch(self.runtime.kernel(LISTS, "copy"), args, selection.first_chunks[0][-1])
+
+    def _list_args(self, selection: SelectionTable) -> abi.ListArgs:
+        return abi.ListArgs(self._rows.send(), selection.struct(0), self._chunk_elements)
+
+    def _measure(self, selection: SelectionTable, args: abi.MeasureArgs, sums: Tensor) -> None:
+        chunks = selection.first_chunks[0][-1]
+        if len(self._partials) < chunks:
+            self._partials = memory.empty((chunks,), torch.float64, self.runtime.device)
+        self.runtime.hold([self._partials, self._sums])
+        args.list, args.partials, args.sums = self._list_args(selection), self._partials.data_ptr(), sums.data_ptr()
+        self.runtime.launch(self.runtime.kernel(LISTS, "measure"), args, chunks)
         self.runtime.launch(self.runtime.kernel(LISTS, "conclude"), args, 1)

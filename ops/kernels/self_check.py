@@ -1,100 +1,191 @@
-"""Before a kernel first touches a user's tensors, it must agree with the portable backend on scratch ones."""
+"""Before a kernel first touches a user's tensors, it must agree with the portable backend on scratch ones.
+
+A compiler can get one code path wrong and the others right, so the scratch tensors take every path: each dtype,
+whole packs, tails, odd addresses and strides.
+"""
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfstep.ops.errors import KernelError
-from halfstep.ops.formats.storage import Storage
+from halfstep.ops.formats.gradients import CODED_GRADIENT
+from halfstep.ops.formats.storage import Storage, grid_of
 from halfstep.ops.kernels import abi
-from halfstep.ops.kernels.lists import TensorList
-from halfstep.ops.kernels.update import KernelUpdate
-from halfstep.ops.portable.update import PortableUpdate
-from halfstep.ops.rule import Hyper
+from halfstep.ops.kernels.lists import ListKernels
+from halfstep.ops.kernels.tables import SelectionTable
+from halfstep.ops.portable.lists import square_sum
+from halfstep.ops.rule import Hyper, Rule
 from halfstep.ops.runtimes.base import Runtime
-from halfstep.ops.step.result import decide
-from halfstep.ops.step.target import Target, Variant
+from halfstep.ops.step import phases
+from halfstep.ops.step.plan import Plan
+from halfstep.ops.step.result import Correction, decide, judge
+from halfstep.ops.step.slot import Slot
 
 _CPU = torch.device("cpu")
-# Whole blocks, and rows that end in a short block and start at odd addresses.
-_SHAPES = ((3, 768), (5, 131))
-_CHECK = "Run halfstep-check, and report what it prints."
+_LIST_CASES = (((9001,), "plain"), ((777,), "odd"), ((3, 5, 14), "strided"))
+# Whole rounds and then whole packs; lines that end in a short block; odd addresses; strides.
+_UPDATE_CASES = (((3, 1408), "plain"), ((5, 131), "plain"), ((2, 256), "odd"), ((2, 6, 5, 7), "strided"))
+_HYPERPARAMETERS = {"beta1": 0.83, "beta2": 0.94, "eps": 0.03, "weight_decay": 0.21, "ema_decay": 0.77}
 
 
 def check_lists(runtime: Runtime) -> None:
-    expected = [_wave((9001,), phase).to(dtype) for phase, dtype in enumerate(abi.DTYPE_CODES)]
-    sources = [tensor.to(runtime.device) for tensor in expected]
-    copies = [torch.zeros_like(tensor) for tensor in (*sources[1:], sources[0])]
-    tensors = TensorList(runtime, dict(enumerate(sources)), len(sources), copies)
-    tensors.point_at([*sources, *copies])
+    cases = list(itertools.product(abi.DTYPE_CODES, abi.DTYPE_CODES, _LIST_CASES))
+    expected = [_wave(shape, phase).to(dtype) for phase, (dtype, _, (shape, _)) in enumerate(cases)]
+    sources = [_laid_out(values, how, runtime.device) for values, (_, _, (_, how)) in zip(expected, cases, strict=True)]
+    copies = [
+        _laid_out(torch.zeros(shape, dtype=to, device=_CPU), how, runtime.device) for _, to, (shape, how) in cases
+    ]
+    kernels, selection = _list_of(runtime, sources, copies)
     found_inf = torch.zeros((), dtype=torch.float32, device=runtime.device)
-    tensors.copy(0.5, found_inf)
+    kernels.copy(selection, 0.5, found_inf)
     for copy, source in zip(copies, expected, strict=True):
         _compare(runtime, "copy", copy, (source.float() * 0.5).to(copy.dtype), 0)
-    result = tensors.decide(4.0, 1.0)
-    reference = decide(torch.stack([tensor.double().square().sum() for tensor in expected]), 4.0, 1.0)
+
+    sums = torch.stack([tensor.double().square().sum() for tensor in expected])
+    _compare(runtime, "sums of squares", kernels.square_sums(selection), sums, 1e-5 * sums)
+    result, reference = kernels.decide(selection, 4.0, 1.0), decide(sums, 4.0, 1.0)
     _compare(runtime, "norm", result.factor, reference.factor, 1e-5 * reference.factor)
-    sources[1][-1:] = math.inf
-    flags = torch.stack([found_inf.bool(), result.skipped, tensors.decide(4.0, 1.0).skipped])
-    _compare(runtime, "overflow flags", flags, torch.tensor([False, False, True], device=_CPU), 0)
+    sources[0][:1], sources[11][0, 0, :1] = 1e30, math.inf
+    spoilt = kernels.decide(selection, 4.0, 1.0)
+    flags = torch.stack([found_inf.bool(), result.skipped, spoilt.skipped, spoilt.first_bad == 11])
+    _compare(runtime, "overflow flags", flags, torch.tensor([False, False, True, True], device=_CPU), 0)
+    _check_shares(runtime)
 
 
-def check_update(runtime: Runtime, variant: Variant, hyper: Hyper) -> None:
-    hypers = [Hyper(**{**vars(hyper), "lr": 0.25})]
-    storage, count = variant.storage, len(_SHAPES)
-    expected = [_scratch_target(index, variant) for index in range(count)]
-    actual = [_moved(target, runtime.device) for target in expected]
-    starts = [_weight_of(target) for target in expected]
-    grads = {index: _wave(shape, 1).to(variant.grad_dtype) for index, shape in enumerate(_SHAPES)}
-    device_grads = {index: grad.to(runtime.device) for index, grad in grads.items()}
-    verdict = decide(torch.ones(1, dtype=torch.float64, device=_CPU), 2.0, 0)
-
-    gradients = TensorList(runtime, device_grads, count)
-    gradients.point_at(list(device_grads.values()))
-    for update in KernelUpdate(gradients, actual, device_grads, count), PortableUpdate(_CPU, expected, count):
-        update.begin(grads, hypers, verdict)
-        update.finish()
-
-    for ours, theirs, start in zip((_moved(target, _CPU) for target in actual), expected, starts, strict=True):
-        _compare(runtime, "step count", ours.state["step"], theirs.state["step"], 0)
-        weight = _weight_of(theirs)
-        bound = _weight_resolution(storage) * weight.abs() + 1e-4 * (weight - start).abs().max() + 1e-7
-        _compare(runtime, "weights", _weight_of(ours), weight, bound)
-        for form in storage.moments:
-            got, moment = (form.decode(t.state[form.key], t.local(form.scale_key)) for t in (ours, theirs))
-            resolution = torch.finfo(form.dtype).eps if form.dtype.is_floating_point else 2**-7
-            _compare(runtime, form.key, got, moment, (3 * resolution + 1e-5) * moment.abs().max())
+def _check_shares(runtime: Runtime) -> None:
+    """Each tensor against its own limit: gradient codes, and a tensor of many chunks."""
+    codes, scales = CODED_GRADIENT.encode(_wave((2, 200), 1))
+    long = _wave((100 * abi.BLOCK_SIZE,), 2)
+    sums = torch.stack([square_sum(codes, scales), square_sum(long)])
+    scale, limits = torch.tensor(4.0, dtype=torch.float64, device=_CPU), sums.new_tensor([0.5, 3.0])
+    codes, scales, long, *numbers = (t.to(runtime.device) for t in (codes, scales, long, scale, limits, sums * 0))
+    kernels = ListKernels(runtime, 2, chunk_elements=abi.BLOCK_SIZE)
+    kernels.bind(0, codes, scales=scales)
+    kernels.bind(1, long)
+    selection = SelectionTable(runtime, [0, 1], kernels.chunks)
+    selection.point_at([codes, long])
+    factors = torch.zeros_like(numbers[1])
+    kernels.decide_each(selection, numbers[0], numbers[1], numbers[2], Correction(factors.bool(), factors))
+    expected = judge(sums, scale, limits)[2]
+    _compare(runtime, "factors for each tensor", factors, expected, 1e-5 * expected)
 
 
-def _scratch_target(index: int, variant: Variant) -> Target:
-    """A parameter in the middle of training."""
-    shape, storage = _SHAPES[index], variant.storage
-    weight, extra = storage.weight.encode(_wave(shape, 0))
-    state = {"step": torch.tensor(6, device=_CPU), storage.weight.key: extra}
+def _list_of(runtime: Runtime, sources: list[Tensor], copies: list[Tensor]) -> tuple[ListKernels, SelectionTable]:
+    kernels = ListKernels(runtime, len(sources))
+    for index, pair in enumerate(zip(sources, copies, strict=True)):
+        kernels.bind(index, *pair)
+    selection = SelectionTable(runtime, range(len(sources)), kernels.chunks)
+    selection.point_at(sources, copies)
+    return kernels, selection
+
+
+def check_update(runtime: Runtime, rule: Rule, storage: Storage, group: Mapping[str, Any]) -> None:
+    """`group` only shows which hyperparameters are flags or counts."""
+    hypers = [_hyper(rule, group, flags) for flags in (True, False)]
+    ours, theirs = (_scratch_update(place, rule, storage, hypers) for place in (runtime, None))
+    for (got, _), (expected, start) in zip(ours, theirs, strict=True):
+        moved = (expected["weights"] - start).nan_to_num(0, 0, 0).abs().max()
+        for what, value in expected.items():
+            peak = value.nan_to_num(0, 0, 0).abs().max()
+            if what == "weights":
+                own = torch.finfo(storage.weight.dtype or torch.float32).eps * (2**-7 if storage.weight.key else 1)
+                bound = 2 * own * value.abs() + 1e-4 * moved + 1e-7
+            elif what == "average":  # which follows the weight's rounding
+                bound = 3e-3 * peak + 64 * bound
+            else:
+                bound = _resolution(storage, what) * peak
+            _compare(runtime, what, got[what], value, bound)
+
+
+def _hyper(rule: Rule, group: Mapping[str, Any], flags: bool) -> Hyper:
+    """No zeros and no two alike, so that neither a wrong term nor a swap can hide."""
+    values = {"lr": 0.25, **_HYPERPARAMETERS}
+    for position, name in enumerate(rule.hyperparameters):
+        given = group.get(name)
+        if isinstance(given, bool):
+            values[name] = float(flags)
+        elif name not in values:
+            values[name] = float(given) if isinstance(given, int) and given else 0.35 + 0.5 * (0.618 * position % 1)
+    return Hyper(**values)
+
+
+def _resolution(storage: Storage, key: str) -> float:
+    """Of a state tensor, as a share of its peak: a last bit may decide a rounding the other way."""
+    for form in storage.moments:
+        if form.key == key:
+            step = torch.finfo(form.dtype).eps if form.dtype.is_floating_point else 2.0 ** (1 - form.bits)
+            return 3 * step + 1e-5
+    return 0
+
+
+def _scratch_update(
+    runtime: Runtime | None, rule: Rule, storage: Storage, hypers: list[Hyper]
+) -> list[tuple[dict[str, Tensor], Tensor]]:
+    """For each case, the values after one update, and the weights before it."""
+    device = _CPU if runtime is None else runtime.device
+    plan, sources, outputs = Plan([len(_UPDATE_CASES)]), {}, {}
+    for index, (shape, _) in enumerate(_UPDATE_CASES):
+        slot, sources[index] = _scratch_slot(index, rule, storage, runtime)
+        plan.bind(slot, sources[index])
+        outputs[index] = torch.zeros(shape, dtype=storage.weight.dtype or torch.float32, device=device)
+    slots = list(plan.slots.values())
+    starts = [_values(slot, outputs[slot.index])["weights"] for slot in slots]
+    correction = Correction(
+        torch.zeros((), dtype=torch.bool, device=device), torch.full((), 0.5, dtype=torch.float64, device=device)
+    )
+    step = phases.Step(plan.select(sources), sources, hypers, destinations=outputs, correction=correction)
+    step.run((phases.point, phases.prepare, phases.measure_layers, phases.update))
+    return [(_values(slot, outputs[slot.index]), start) for slot, start in zip(slots, starts, strict=True)]
+
+
+def _scratch_slot(index: int, rule: Rule, storage: Storage, runtime: Runtime | None) -> tuple[Slot, Tensor]:
+    """A parameter in the middle of training, and its gradient."""
+    (shape, how), device = _UPDATE_CASES[index], _CPU if runtime is None else runtime.device
+    grid = grid_of(shape, storage.scaled or storage.gradient.scaled)
+    weight, extra = (_wave(shape, 0), None) if storage.weight.dtype is None else storage.weight.encode(_wave(shape, 0))
+    state = {storage.weight.key: extra}
+    if storage.average:
+        state[storage.average.key] = _wave(shape, 5).to(storage.average.dtype)
     for phase, form in enumerate(storage.moments, start=2):
-        value = 0.1 * _wave(shape, phase)
+        value = 0.1 * _wave(grid if form.scaled else shape, phase)
         state[form.key], state[form.scale_key] = form.encode(value * value + 1e-3 if form.squared else value)
-    state = {key: tensor.contiguous() for key, tensor in state.items() if tensor is not None}
-    return Target(index, 0, weight, state, variant, noise_seed=index)
+    own = "plain" if how == "strided" and storage.scaled else how  # scaled state is always contiguous
+    state = {key: _laid_out(tensor, own, device) for key, tensor in state.items() if tensor is not None}
+    state["step"] = torch.full((), 6, dtype=torch.int64, device=device)
+    coded = storage.gradient.scaled
+    grad, scales = storage.gradient.encode(_wave(grid if coded else shape, 1))
+    slot = Slot(index, index % 2, _laid_out(weight, how, device), rule, storage, runtime, lambda: state, grid)
+    slot.noise_seed, slot.gain, slot.gradient_scales = index, 0.75, scales.to(device) if coded else None
+    return slot, _laid_out(grad, "plain" if coded else how, device)
 
 
-def _moved(target: Target, device: torch.device) -> Target:
-    state = {key: tensor.to(device, copy=True) for key, tensor in target.state.items()}
-    return dataclasses.replace(target, param=target.param.to(device, copy=True), state=state)
+def _values(slot: Slot, output: Tensor) -> dict[str, Tensor]:
+    storage, buffers = slot.storage, {key: tensor.cpu() for key, tensor in slot.buffers().items()}
+    weight = output if slot.has_output else slot.weight
+    values = {"step count": buffers["step"].double()}
+    values["weights"] = storage.weight.decode(weight.cpu(), buffers.get(storage.weight.key)).double()
+    if storage.average:
+        values["average"] = buffers[storage.average.key].double()
+    for form in storage.moments:
+        value = form.decode(buffers[form.key], buffers.get(form.scale_key))
+        values[form.key] = value[:, : slot.grid[1]] if form.scaled else value
+    return values
 
 
-def _weight_of(target: Target) -> Tensor:
-    form = target.variant.storage.weight
-    return form.decode(target.param, target.local(form.key)).clone()
-
-
-def _weight_resolution(storage: Storage) -> float:
-    own = torch.finfo(storage.weight.dtype).eps
-    return 2 * own * (2**-7 if storage.weight.key else 1)
+def _laid_out(values: Tensor, how: str, device: torch.device) -> Tensor:
+    """A copy that is "plain", starts at an "odd" address, or is "strided", with gaps and in the reverse order."""
+    start, gap = int(how == "odd"), 1 + (how == "strided")
+    memory = torch.zeros(start + gap * values.numel(), dtype=values.dtype, device=device)[start::gap]
+    if how == "strided":
+        return memory.view(values.shape[::-1]).permute(*reversed(range(values.dim()))).copy_(values)
+    return memory.view(values.shape).copy_(values)
 
 
 def _wave(shape: tuple[int, ...], phase: int) -> Tensor:
@@ -103,9 +194,11 @@ def _wave(shape: tuple[int, ...], phase: int) -> Tensor:
 
 
 def _compare(runtime: Runtime, what: str, actual: Tensor, expected: Tensor, bound: float | Tensor) -> None:
-    error = (actual.cpu().double() - expected.double()).abs()
-    if not (error <= bound).all():
+    actual, expected = actual.cpu().double(), expected.double()
+    error = (actual - expected).abs()
+    # A downstream rule may have no finite answer for these numbers.
+    if not ((error <= bound) | ~(actual.isfinite() | expected.isfinite())).all():
         raise KernelError(
             f"A {runtime.name} kernel failed its self-check on {runtime.kind}: its {what} differed from the portable "
-            f"backend's by {error.max():.3g}. {_CHECK}"
+            f"backend's by {error.max():.3g}. Run halfstep-check, and report what it prints."
         )

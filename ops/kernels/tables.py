@@ -1,4 +1,4 @@
-"""Lays out the rows of a kernel's table."""
+"""The two kinds of table that a kernel reads: lasting rows, and the selection of rows for one launch."""
 
 from __future__ import annotations
 
@@ -10,29 +10,75 @@ from ctypes import Structure
 
 from torch import Tensor
 
+from halfstep.ops.kernels import abi
 from halfstep.ops.runtimes.base import Runtime, Table
-from halfstep.ops.tensors.layout import layout_of
+from halfstep.ops.tensors.layout import addresses_of, layout_of, refuse_released
 
 
 class RowTable:
-    """Rows of one struct, followed by the layouts of the strided `tensors` that they point to."""
+    """One row for each of `count` slots, and the layouts of the strided tensors that the rows point to."""
 
-    def __init__(self, runtime: Runtime, row_type: type[Structure], count: int, tensors: Iterable[Tensor]) -> None:
-        layouts = [layout for layout in dict.fromkeys(map(layout_of, tensors)) if layout]
-        self._layout_words = array("q", itertools.chain.from_iterable(layouts)).tobytes()
-        rows_size = ctypes.sizeof(row_type) * count
-        self._table = Table(runtime, rows_size + len(self._layout_words))
-        self.address, self.buffer = self._table.address, self._table.buffer
-        starts = itertools.accumulate((8 * len(layout) for layout in layouts), initial=self.address + rows_size)
-        self._layout_addresses = dict(zip(layouts, starts, strict=False))
-        self._payload = b""
+    def __init__(self, runtime: Runtime, row_type: type[Structure], count: int) -> None:
+        self._runtime, self._row_size = runtime, ctypes.sizeof(row_type)
+        self._rows = bytearray(self._row_size * count)
+        self._table = Table(runtime, len(self._rows))
+        self._layouts: dict[tuple[int, ...], Table] = {}
+        self._unsent: list[int] = []
+        self._in_graph = False
 
     def layout_address(self, tensor: Tensor) -> int:
-        return self._layout_addresses.get(layout_of(tensor), 0)
+        layout = layout_of(tensor)
+        if layout and layout not in self._layouts:
+            self._layouts[layout] = Table(self._runtime, 8 * len(layout))
+        return self._layouts[layout].address if layout else 0
 
-    def fill(self, rows: Sequence[Structure]) -> None:
-        self._payload = b"".join(map(bytes, rows)) + self._layout_words
+    def set(self, index: int, row: Structure) -> None:
+        if self._in_graph:  # which must go on reading the rows that it was captured with
+            self._table, self._in_graph = Table(self._runtime, len(self._rows)), False
+            self._unsent = [0, len(self._rows) // self._row_size - 1]
+        self._rows[index * self._row_size : (index + 1) * self._row_size] = bytes(row)
+        self._unsent.append(index)
 
-    def send(self) -> None:
-        """Call before each use. Only the first call that is not recorded in a graph costs anything."""
+    def send(self) -> int:
+        """Call before each use. Uploads what has changed, and returns the address of the rows."""
+        capturing = self._runtime.is_capturing()
+        self._runtime.hold([self._table.buffer, *(table.buffer for table in self._layouts.values())])
+        self._in_graph |= capturing
+        if self._unsent:
+            start, end = min(self._unsent) * self._row_size, (max(self._unsent) + 1) * self._row_size
+            self._runtime.upload(self._table.address + start, bytes(self._rows[start:end]))
+            for layout, table in self._layouts.items():
+                table.keep_at(array("q", layout).tobytes())
+            self._unsent = self._unsent if capturing else []
+        return self._table.address
+
+
+class SelectionTable:
+    """Some slots, and where their chunks start. Each kind of kernel has its own list in `chunk_counts`."""
+
+    def __init__(self, runtime: Runtime, indices: Sequence[int], *chunk_counts: Iterable[int]) -> None:
+        self._runtime, self.indices = runtime, indices
+        self.first_chunks = [list(itertools.accumulate(counts, initial=0)) for counts in chunk_counts]
+        self._payload = array("q", itertools.chain(indices, *self.first_chunks)).tobytes()
+        self._table = Table(runtime, len(self._payload))
+        self._addresses = Table(runtime, 16 * len(indices))
+
+    def point_at(self, sources: Sequence[Tensor], destinations: Sequence[Tensor] = ()) -> None:
+        """Call before each use, with one tensor of each kind for each slot."""
+        tensors = [*sources, *destinations]
+        addresses = addresses_of(tensors)
+        # Without storage an address is 0 plus the view's offset. No allocation lies that low.
+        if min(addresses) < 1 << 32:
+            refuse_released(tensors)
+        self._runtime.hold([self._table.buffer, self._addresses.buffer])
         self._table.keep_at(self._payload)
+        self._addresses.write(array("Q", addresses).tobytes())
+
+    def struct(self, kind: int, start: int = 0, stop: int | None = None) -> abi.Selection:
+        """The entries from `start` to `stop`, with the chunks of one kind of kernel."""
+        count = len(self.indices)
+        slots, sources = self._table.address + 8 * start, self._addresses.address + 8 * start
+        first_chunks = slots + 8 * (count + kind * (count + 1))
+        return abi.Selection(
+            (count if stop is None else stop) - start, slots, first_chunks, sources, sources + 8 * count
+        )

@@ -1,151 +1,165 @@
-"""The update kernels: one table for all the targets on a device, and one launch for each set of formats."""
+"""The update kernels: one table for all the slots on a device, and one launch for each set of formats."""
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 import struct
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from halfstep.ops.formats.moments import blocks_in
 from halfstep.ops.kernels import abi
-from halfstep.ops.kernels.lists import TensorList
-from halfstep.ops.kernels.tables import RowTable
+from halfstep.ops.kernels.lists import ListKernels
+from halfstep.ops.kernels.tables import RowTable, SelectionTable
 from halfstep.ops.rule import Hyper, Rule
+from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.runtimes.sources import Program, update_program
-from halfstep.ops.step.result import StepResult
-from halfstep.ops.step.target import Target, Variant
+from halfstep.ops.step.slot import Slot
 from halfstep.ops.tensors import memory
 
+if TYPE_CHECKING:
+    from halfstep.ops.step.phases import Step
 
-@dataclass(frozen=True)
-class _Batch:
-    """The consecutive chunks that one kernel updates."""
-
-    program: Program
-    first_chunk: int
-    chunks: int
+_UPDATE_CHUNKS = 1  # the second kind of chunk in a selection; the norm's is the first
+_index, _group = attrgetter("index"), attrgetter("group")
 
 
-@dataclass(frozen=True)
-class _Section:
-    """The consecutive rows of one rule. A row names its group by its position in `groups`."""
+class SlotTables:
+    """What one runtime keeps for each of `count` slots."""
+
+    def __init__(self, runtime: Runtime, count: int) -> None:
+        self.runtime, self.count, self.chunks = runtime, count, [0] * count
+        self.lists = ListKernels(runtime, count)
+        self.rows = RowTable(runtime, abi.UpdateRow, count)
+        self.prepared = memory.empty((count * abi.PREPARED_BYTES // 8,), torch.int64, runtime.device)
+
+    def bind(self, slot: Slot, source: Tensor) -> None:
+        """`source` shows what kind of tensor the gradient will be."""
+        storage, buffers, weight = slot.storage, slot.buffers(), slot.weight
+        extras = [buffers.get(storage.weight.key), buffers[storage.average.key] if storage.average else None]
+        state = [*extras, *(buffers[moment.key] for moment in storage.moments)]
+        scales = [slot.gradient_scales, None, None, None, *(buffers.get(form.scale_key) for form in storage.moments)]
+        for tensor in (weight, *buffers.values(), *scales):
+            if tensor is not None and tensor.device != self.runtime.device:
+                raise RuntimeError(f"A kernel on {self.runtime.device} cannot be given a tensor on {tensor.device}.")
+        lines, length = slot.grid
+        row = abi.UpdateRow(
+            numel=weight.numel(),
+            line_length=length,
+            group=slot.group,
+            noise_seed=slot.noise_seed,
+            noise_offset=slot.noise_offset,
+            gain=slot.gain,
+            step=buffers["step"].data_ptr(),
+            grad_layout=self.rows.layout_address(slot.walked(source)),
+            weight_layout=0 if slot.has_output else self.rows.layout_address(weight),
+            state_layout=next((self.rows.layout_address(tensor) for tensor in state if tensor is not None), 0),
+            data=tuple(map(abi.address_of, [None, weight, *state])),
+            scales=tuple(map(abi.address_of, scales)),
+        )
+        self.rows.set(slot.index, row)
+        self.lists.bind(slot.index, source, scales=slot.gradient_scales)
+        self.chunks[slot.index] = -(-lines * blocks_in(length) // self.runtime.update_chunk_blocks)
+
+
+class _Batch(NamedTuple):
+    """The consecutive entries that one kernel takes."""
 
     rule: Rule
-    groups: list[int]
-    first_row: int
-    row_count: int
-    batches: list[_Batch]
+    program: Program
+    start: int
+    stop: int
 
 
 class KernelUpdate:
-    """A step is `begin`, then `finish`. In between, the caller may add other ranks' `layer_sums`."""
+    """The selected slots of one runtime. Each of `kinds` shares a kernel, and those of one rule are adjacent."""
 
-    def __init__(
-        self, gradients: TensorList, targets: Sequence[Target], grads: Mapping[int, Tensor], count: int
-    ) -> None:
-        self._runtime = runtime = gradients.runtime
-        tensors = [tensor for target in targets for tensor in (grads[target.index], target.weight)]
-        self._table = RowTable(runtime, abi.UpdateRow, len(targets), tensors)
-        self._slots = {index: slot for slot, index in enumerate(gradients.indices)}
-        self._rows: list[abi.UpdateRow] = []
-        self._chunks = 0
-        by_rule: dict[Rule, dict[Variant, list[Target]]] = defaultdict(lambda: defaultdict(list))
-        for target in targets:
-            by_rule[target.variant.rule][target.variant].append(target)
-        self._sections = [self._add_section(rule, variants, grads) for rule, variants in by_rule.items()]
-        self._table.fill(self._rows)
+    def __init__(self, tables: SlotTables, kinds: Sequence[Sequence[Slot]]) -> None:
+        self.tables, self._runtime = tables, tables.runtime
+        slots = list(itertools.chain.from_iterable(kinds))
+        indices = list(map(_index, slots))
+        chunks = (map(counts.__getitem__, indices) for counts in (tables.lists.chunks, tables.chunks))
+        self.selection = SelectionTable(self._runtime, indices, *chunks)
+        ends = itertools.pairwise(itertools.accumulate(map(len, kinds), initial=0))
+        self._batches = [
+            _Batch(kind[0].rule, update_program(kind[0].rule, kind[0].storage), *span)
+            for kind, span in zip(kinds, ends, strict=True)
+        ]
+        self._by_rule = []
+        for _, run in itertools.groupby(self._batches, attrgetter("rule")):
+            first, *rest = run
+            joined = first._replace(stop=(rest or [first])[-1].stop)
+            self._by_rule.append((joined, set(map(_group, slots[joined.start : joined.stop]))))
+        self._args = abi.UpdateArgs(
+            selection=self.selection.struct(_UPDATE_CHUNKS),
+            chunk_blocks=self._runtime.update_chunk_blocks,
+            prepared=tables.prepared.data_ptr(),
+        )
+        self._buffers = [tables.prepared]
+        self._layerwise = [batch for batch in self._batches if batch.rule.layer_factor]
+        if self._layerwise:
+            shapes = (self.selection.first_chunks[_UPDATE_CHUNKS][-1], 2), (tables.count, 2)
+            partials, self._layer_sums = (memory.zeros(shape, torch.float64, self._runtime.device) for shape in shapes)
+            self._args.partials, self._args.sums = partials.data_ptr(), self._layer_sums.data_ptr()
+            self._buffers += [partials, self._layer_sums]
 
-        self._prepared = memory.empty((len(targets) * abi.PREPARED_BYTES // 8,), torch.int64, runtime.device)
-        self._buffers = [self._table.buffer, self._prepared]
-        head = (self._table.address, len(targets), 0, runtime.update_chunk_blocks)
-        self._args = abi.UpdateArgs(*head, gradients.addresses.address, self._prepared.data_ptr())
-        self.layer_sums: Tensor | None = None
-        if any(rule.layer_factor for rule in by_rule):
-            partials = memory.zeros((self._chunks, 2), torch.float64, runtime.device)
-            self.layer_sums = memory.zeros((count, 2), torch.float64, runtime.device)
-            self._args.partials, self._args.sums = partials.data_ptr(), self.layer_sums.data_ptr()
-            self._buffers += [partials, self.layer_sums]
-        self._verdict: list[Tensor] = []
+    def point(self, step: Step) -> None:
+        indices = self.selection.indices
+        destinations = list(map(step.destinations.__getitem__, indices)) if step.destinations else []
+        self.selection.point_at(list(map(step.sources.__getitem__, indices)), destinations)
+        self._runtime.hold(self._buffers)
+        self._args.rows = self.tables.rows.send()
 
-    def begin(self, grads: object, hypers: Sequence[Hyper], verdict: StepResult | None) -> None:
-        """Counts the step and works out its coefficients. The gradients are those that the list points at."""
-        runtime, args = self._runtime, self._args
-        runtime.hold(self._buffers)
-        self._table.send()
-        args.skipped = args.factor = None
-        if verdict is not None:
-            self._verdict = [verdict.skipped.to(runtime.device), verdict.factor.to(runtime.device, torch.float64)]
-            args.skipped, args.factor = (tensor.data_ptr() for tensor in self._verdict)
-        for section in self._sections:
-            self._prepare(section, hypers)
-        layerwise = [batch for section in self._sections if section.rule.layer_factor for batch in section.batches]
-        for batch in layerwise:
+    def prepare(self, step: Step) -> None:
+        """Counts the step and works out its coefficients."""
+        device = self._runtime.device
+        args = abi.PrepareArgs(self._args.rows, prepared=self._args.prepared)
+        args.counts, args.noise_salt = step.counts, step.noise_salt
+        if step.correction is not None:
+            skipped, factor = step.correction
+            skipped, factor = skipped.to(device), None if factor is None else factor.to(device, torch.float64)
+            args.skipped, args.factor, args.per_slot = skipped.data_ptr(), abi.address_of(factor), skipped.dim()
+        for batch, groups in self._by_rule:
+            args.selection = self.selection.struct(_UPDATE_CHUNKS, batch.start, batch.stop)
+            self._prepare_rule(args, batch, groups, step.hypers)
+
+    def layer_squares(self, step: Step) -> Tensor | None:
+        """The squared norms of each slot's weight and update. The caller may replace them before `update`."""
+        if not self._layerwise:
+            return None
+        if step.selection.shard_sum is not None:
+            self._layer_sums.zero_()  # the last step left the other updates' sums there
+        for batch in self._layerwise:
             self._launch(batch, "layer_squares")
-        if layerwise:
-            runtime.launch(runtime.kernel(layerwise[0].program, "layer_sums"), args, len(self._rows))
+        kernel = self._runtime.kernel(self._layerwise[0].program, "layer_sums")
+        self._runtime.launch(kernel, self._args, len(self.selection.indices))
+        return self._layer_sums
 
-    def finish(self) -> None:
-        for section in self._sections:
-            for batch in section.batches:
+    def update(self, step: Step) -> None:
+        for batch in self._batches:
+            if step.updates(batch.rule):
                 self._launch(batch, "update")
 
     def _launch(self, batch: _Batch, name: str) -> None:
-        self._args.first_chunk = batch.first_chunk
-        self._runtime.launch(self._runtime.kernel(batch.program, name), self._args, batch.chunks)
+        first_chunks = self.selection.first_chunks[_UPDATE_CHUNKS]
+        self._args.first_chunk = first = first_chunks[batch.start]
+        self._runtime.launch(self._runtime.kernel(batch.program, name), self._args, first_chunks[batch.stop] - first)
 
-    def _prepare(self, section: _Section, hypers: Sequence[Hyper]) -> None:
-        names = section.rule.hyperparameters
-        per_launch = abi.HYPER_WORDS // (3 + len(names))
-        kernel = self._runtime.kernel(section.batches[0].program, "prepare")
-        rows = self._table.address + section.first_row * ctypes.sizeof(abi.UpdateRow)
-        prepared = self._prepared.data_ptr() + section.first_row * abi.PREPARED_BYTES
-        for first in range(0, len(section.groups), per_launch):
-            groups = [hypers[group] for group in section.groups[first : first + per_launch]]
-            rates = [abi.readable_on(self._runtime.device, hyper.lr) for hyper in groups]
-            words = b"".join(
-                bytes(abi.scalar(rate)) + struct.pack(f"{len(names)}d", *(getattr(hyper, name) for name in names))
-                for rate, hyper in zip(rates, groups, strict=True)
-            )
-            args = abi.PrepareArgs(rows, section.row_count, prepared, self._args.skipped, first, len(groups))
-            ctypes.memmove(args.hyper, words, len(words))
-            self._runtime.launch(kernel, args, -(-section.row_count // abi.PREPARE_ROWS))
-
-    def _add_section(
-        self, rule: Rule, variants: Mapping[Variant, list[Target]], grads: Mapping[int, Tensor]
-    ) -> _Section:
-        first_row, batches = len(self._rows), []
-        groups: dict[int, int] = {}
-        for variant, targets in variants.items():
-            first_chunk = self._chunks
-            for target in targets:
-                self._add_row(target, grads[target.index], groups.setdefault(target.group, len(groups)))
-            batches.append(_Batch(update_program(variant), first_chunk, self._chunks - first_chunk))
-        return _Section(rule, list(groups), first_row, len(self._rows) - first_row, batches)
-
-    def _add_row(self, target: Target, grad: Tensor, group: int) -> None:
-        storage, weight = target.variant.storage, target.weight
-        rows, length = storage.grid(weight.shape)
-        chunks = -(-rows * blocks_in(length) // self._runtime.update_chunk_blocks)
-        operands: list[Any] = [None, weight, target.local(storage.weight.key)]
-        operands += [target.local(moment.key) for moment in storage.moments]
-        row = abi.UpdateRow(
-            span=abi.Span(self._chunks, chunks, target.index, weight.numel()),
-            row_length=length,
-            group=group,
-            gradient_slot=self._slots[target.index],
-            noise_seed=target.noise_seed,
-            noise_offset=target.noise_offset,
-            step=target.state["step"].data_ptr(),
-            grad_layout=self._table.layout_address(grad),
-            weight_layout=self._table.layout_address(weight),
-            data=tuple(map(abi.address_of, operands)),
-            scales=tuple(abi.address_of(target.local(moment.scale_key)) for moment in storage.moments),
-        )
-        self._rows.append(row)
-        self._chunks += chunks
+    def _prepare_rule(self, args: abi.PrepareArgs, batch: _Batch, groups: set[int], hypers: Sequence[Hyper]) -> None:
+        names = ("ema_decay", *batch.rule.hyperparameters)
+        words = ctypes.sizeof(abi.Scalar) // 8 + len(names)
+        per_launch = abi.HYPER_WORDS // words
+        kernel = self._runtime.kernel(batch.program, "prepare")
+        for launch, numbers in itertools.groupby(sorted(groups), lambda number: number // per_launch):
+            args.first_group, args.group_count = launch * per_launch, per_launch
+            rates = {number: abi.readable_on(self._runtime.device, hypers[number].lr) for number in numbers}
+            for number, rate in rates.items():
+                others = struct.pack(f"{len(names)}d", *(getattr(hypers[number], name) for name in names))
+                place = ctypes.addressof(args.hyper) + 8 * words * (number - args.first_group)
+                ctypes.memmove(place, bytes(abi.scalar(rate)) + others, 8 * words)
+            self._runtime.launch(kernel, args, -(-(batch.stop - batch.start) // abi.PREPARE_SLOTS))

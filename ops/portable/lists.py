@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
+from halfstep.ops.formats.gradients import CODED_GRADIENT
+from halfstep.ops.formats.moments import blocks_in
 from halfstep.ops.portable.pieces import pieces_of
 from halfstep.ops.step.result import scalar_dtype
+from halfstep.ops.tensors.layout import memory_order
 
 
-def square_sum(tensor: Tensor) -> Tensor:
-    dtype = scalar_dtype(tensor.device)
+def square_sum(tensor: Tensor, scales: Tensor | None = None) -> Tensor:
+    """With `scales`, the tensor holds gradient codes."""
+    dtype, order = scalar_dtype(tensor.device), memory_order(tensor)
+    tensor = tensor if order is None else tensor.permute(order)
     total = torch.zeros((), dtype=dtype, device=tensor.device)
     for piece in pieces_of(1, tensor.numel(), tensor.device):
-        values = piece.read(tensor).to(dtype)
+        values = piece.read(tensor)
+        if scales is not None:
+            values = CODED_GRADIENT.decode(values, piece.stored_as(blocks_in).read(scales))
+        values = values.to(dtype)
         total = total + (values * values).sum()
     return total
 
@@ -27,3 +37,12 @@ def copy_scaled(source: Tensor, destination: Tensor, factor: float | Tensor, fou
         piece.write(destination, values)
         if found_inf is not None:
             found_inf.masked_fill_(~values.isfinite().all().to(found_inf.device), 1)
+
+
+def square_sums(tensors: Mapping[int, tuple[Tensor, Tensor | None]], count: int, device: torch.device) -> Tensor:
+    """One for each of `count` positions: the `square_sum` of what `tensors` has there, or else zero."""
+    dtype = scalar_dtype(device)
+    sums = [torch.zeros((), dtype=dtype, device=device)] * count
+    for index, arguments in tensors.items():
+        sums[index] = square_sum(*arguments).to(device, dtype)
+    return torch.stack(sums)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-
-from halfstep.ops.formats.moments import blocks_in
-from halfstep.ops.kernels.abi import BLOCK_SIZE
 
 # A CPU's temporaries should stay in its cache; a GPU wants few launches; XLA fuses whole tensors by itself.
 _PIECE_SIZES = {"cpu": 1 << 16, "xla": 1 << 62}
@@ -20,13 +17,19 @@ _ACCELERATOR_PIECE_SIZE = 1 << 21
 class Piece:
     """Consecutive elements, in logical order, seen as a matrix."""
 
-    first: int
+    row: int
+    column: int
     shape: tuple[int, int]
-    first_block: int = 0
+    row_length: int
 
     @property
-    def of_scales(self) -> Piece:
-        return Piece(self.first_block, (self.shape[0], blocks_in(self.shape[1])))
+    def first(self) -> int:
+        return self.row * self.row_length + self.column
+
+    def stored_as(self, items_for: Callable[[int], int]) -> Piece:
+        """The same piece of a tensor that has `items_for(n)` items for the first n elements of each row."""
+        height, width = self.shape
+        return Piece(self.row, items_for(self.column), (height, items_for(width)), items_for(self.row_length))
 
     def read(self, tensor: Tensor) -> Tensor:
         if self._count == tensor.numel():
@@ -64,4 +67,4 @@ def pieces_of(rows: int, length: int, device: torch.device) -> Iterator[Piece]:
     for row in range(0, rows, height):
         for column in range(0, length, size):
             shape = (min(height, rows - row), min(size, length - column))
-            yield Piece(row * length + column, shape, row * blocks_in(length) + column // BLOCK_SIZE)
+            yield Piece(row, column, shape, length)

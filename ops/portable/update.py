@@ -2,54 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from halfstep.ops.formats.gradients import CodedGradient
+from halfstep.ops.formats.moments import MomentFormat, blocks_in
 from halfstep.ops.formats.noise import Noise, noise_key
+from halfstep.ops.formats.rounding import widen
 from halfstep.ops.portable.pieces import Piece, pieces_of
 from halfstep.ops.rule import Hyper
-from halfstep.ops.step.result import StepResult, scalar_dtype, scalar_on
-from halfstep.ops.step.target import Target
+from halfstep.ops.step.result import scalar_dtype, scalar_on
+from halfstep.ops.step.slot import Slot
+from halfstep.ops.tensors.layout import refuse_released
+
+if TYPE_CHECKING:
+    from halfstep.ops.step.phases import Step
 
 
 class PortableUpdate:
-    """Updates the targets on one device. It has the calls of `KernelUpdate`."""
+    """The selected slots on one device. It has the calls of `KernelUpdate`."""
 
-    def __init__(self, device: torch.device, targets: Sequence[Target], count: int) -> None:
-        self._device, self._targets, self._count = device, targets, count
-        self._steps: list[_TensorStep] = []
-        self.layer_sums: Tensor | None = None
+    def __init__(self, device: torch.device, slots: Sequence[Slot], count: int) -> None:
+        self._device, self.slots, self._count = device, slots, count
+        self._layer_sums: Tensor | None = None
 
-    def begin(self, grads: Mapping[int, Tensor], hypers: Sequence[Hyper], verdict: StepResult | None) -> None:
-        on_device = {
-            group: Hyper(**{**vars(hypers[group]), "lr": scalar_on(self._device, hypers[group].lr)})
-            for group in dict.fromkeys(target.group for target in self._targets)
-        }
-        self._steps = [_TensorStep(t, grads[t.index], on_device[t.group], verdict) for t in self._targets]
-        layerwise = [step for step in self._steps if step.rule.layer_factor]
+    def point(self, step: Step) -> None:
+        refuse_released(step.sources[slot.index] for slot in self.slots)
+
+    def prepare(self, step: Step) -> None:
+        """Each tensor works out its own coefficients."""
+
+    def layer_squares(self, step: Step) -> Tensor | None:
+        layerwise = [slot for slot in self.slots if slot.rule.layer_factor]
         if layerwise:
             sums = [torch.zeros(2, dtype=scalar_dtype(self._device), device=self._device)] * self._count
-            for step in layerwise:
-                sums[step.target.index] = step.layer_squares()
-            self.layer_sums = torch.stack(sums)
+            for tensor_step in self._tensor_steps(layerwise, step):
+                sums[tensor_step.slot.index] = tensor_step.layer_squares()
+            self._layer_sums = torch.stack(sums)
+        return self._layer_sums
 
-    def finish(self) -> None:
-        steps, self._steps = self._steps, []
-        for step in steps:
-            step.apply(None if self.layer_sums is None else self.layer_sums[step.target.index].sqrt())
+    def update(self, step: Step) -> None:
+        sums, self._layer_sums = self._layer_sums, None
+        for tensor_step in self._tensor_steps([slot for slot in self.slots if step.updates(slot.rule)], step):
+            tensor_step.apply(None if sums is None else sums[tensor_step.slot.index].sqrt())
+
+    def _tensor_steps(self, slots: Sequence[Slot], step: Step) -> Iterator[_TensorStep]:
+        groups = dict.fromkeys(slot.group for slot in slots)
+        rates = {group: scalar_on(self._device, step.hypers[group].lr) for group in groups}
+        for slot in slots:
+            numbers = {**vars(step.hypers[slot.group]), "lr": rates[slot.group], "coarse_moments": slot.storage.coarse}
+            yield _TensorStep(slot, step, Hyper(**numbers))
 
 
 class _TensorStep:
-    def __init__(self, target: Target, grad: Tensor, hyper: Hyper, verdict: StepResult | None) -> None:
-        self.target, self.grad, self.hyper = target, grad, hyper
-        self.rule, self.storage, _ = target.variant
-        self.weight = target.weight
-        self.count = target.state["step"] + 1
-        self.skipped = None if verdict is None else verdict.skipped.to(grad.device)
-        self.factor = None if verdict is None else scalar_on(grad.device, verdict.factor)
+    def __init__(self, slot: Slot, step: Step, hyper: Hyper) -> None:
+        self.slot, self.hyper, self.rule, self.storage = slot, hyper, slot.rule, slot.storage
+        self.grad, self.weight, self.buffers = slot.walked(step.sources[slot.index]), slot.weight, slot.buffers()
+        self.output = step.destinations[slot.index] if step.destinations else None
+        self.count = self.buffers["step"] + step.counts
+        self.noise_seed = slot.noise_seed + step.noise_salt
+        self.skipped = self.factor = None
+        if step.correction is not None:
+            skipped, factor = (
+                part[slot.index] if part is not None and part.dim() else part for part in step.correction
+            )
+            self.skipped = skipped.to(self.grad.device)  # type: ignore[union-attr]
+            self.factor = None if factor is None else scalar_on(self.grad.device, factor)
 
     def layer_squares(self) -> Tensor:
         dtype = scalar_dtype(self.grad.device)
@@ -60,38 +81,48 @@ class _TensorStep:
         return sums
 
     def apply(self, norms: Any) -> None:
-        target, form = self.target, self.storage.weight
-        key = noise_key(target.noise_seed, self.count) if self.storage.stochastic else None
+        key = noise_key(self.noise_seed, self.count) if self.storage.stochastic else None
         factor = self.rule.layer_factor(self.hyper, norms[0], norms[1]) if self.rule.layer_factor else None
-        for piece, _, delta, moments in self._deltas():
-            noise: Any = None if key is None else Noise(key, target.noise_offset + piece.first, piece.shape)
+        for piece, value, delta, moments in self._deltas():
+            noise = None if key is None else Noise(key, self.slot.noise_offset + piece.first, piece.shape)
             delta = delta if factor is None else delta * factor
-            dither = noise.bits() if form.stochastic else None
-            weight, extra = form.add(piece.read(self.weight), self._read(piece, form.key), delta, dither)
-            piece.write(self.weight, weight, self.skipped)
-            self._write(piece, form.key, extra)
+            if not self.slot.has_output:
+                self._move_weight(piece, value, delta, noise)
+            elif self.output is not None:
+                piece.write(self.output, delta)
             self._store_moments(piece, moments, noise)
-        step = target.state["step"]
+        step = self.buffers["step"]
         step.copy_(self.count if self.skipped is None else torch.where(self.skipped, step, self.count))
 
     def _deltas(self) -> Iterator[tuple[Piece, Tensor, Tensor, list[Tensor]]]:
         form, count = self.storage.weight, self.count.to(scalar_dtype(self.grad.device))
-        largest = torch.finfo(torch.promote_types(form.dtype, torch.float32)).max
-        for piece in pieces_of(*self.storage.grid(self.weight.shape), self.weight.device):
-            value = form.decode(piece.read(self.weight), self._read(piece, form.key))
-            grad = piece.read(self.grad).to(value.dtype)
+        dtype = torch.promote_types(self.weight.dtype, torch.float32)
+        largest = torch.finfo(dtype).max
+        for piece in pieces_of(*self.slot.grid, self.weight.device):
+            grad = _decoded(self.storage.gradient, piece, self.grad, self.slot.gradient_scales).to(dtype)
+            grad = grad if self.factor is None else grad * self.factor
+            grad = grad if self.slot.gain == 1 else grad * self.slot.gain
+            if self.slot.has_output:
+                value = torch.zeros_like(grad)
+            else:
+                value = form.decode(piece.read(self.weight), self._read(piece, form.key))
             moments = [
-                moment.decode(self._read(piece, moment.key), self._read(piece.of_scales, moment.scale_key))
+                _decoded(moment, piece, self.buffers[moment.key], self.buffers.get(moment.scale_key))
                 for moment in self.storage.moments
             ]
-            grad = grad if self.factor is None else grad * self.factor
             # Masks use infinite weights. Decaying a finite stand-in leaves them infinite instead of NaN.
-            yield (
-                piece,
-                value,
-                self.rule.delta(self.hyper, count, value.clamp(-largest, largest), grad, moments),
-                moments,
-            )
+            delta = self.rule.delta(self.hyper, count, value.clamp(-largest, largest), grad, moments)
+            yield piece, value, delta, moments
+
+    def _move_weight(self, piece: Piece, value: Tensor, delta: Tensor, noise: Any) -> None:
+        form, average = self.storage.weight, self.storage.average
+        dither = noise.bits() if form.stochastic else None
+        weight, extra = form.add(piece.read(self.weight), self._read(piece, form.key), delta, dither)
+        if average:
+            change, offset = form.decode(weight, extra) - value, self._read(piece, average.key)
+            self._write(piece, average.key, average.follow(offset, change, self.hyper.ema_decay, noise.bits(True)))
+        piece.write(self.weight, weight, self.skipped)
+        self._write(piece, form.key, extra)
 
     def _store_moments(self, piece: Piece, moments: list[Tensor], noise: Any) -> None:
         pairs = list(zip(self.storage.moments, moments, strict=True))
@@ -100,15 +131,22 @@ class _TensorStep:
             total: Any = sum(value.sqrt() if form.squared else value for form, value in pairs)
             healthy = total.abs() < torch.inf
         for form, value in pairs:
-            value = torch.where(healthy, value, 0) if form.scaled else value
+            if form.scaled and not isinstance(form, CodedGradient):
+                value = torch.where(healthy, value, 0)
             stored, scales = form.encode(value, noise.bits(form.squared) if form.stochastic else None)
-            self._write(piece, form.key, stored)
-            self._write(piece.of_scales, form.scale_key, scales)
+            self._write(piece.stored_as(form.stored_length), form.key, stored)
+            self._write(piece.stored_as(blocks_in), form.scale_key, scales)
 
     def _read(self, piece: Piece, key: str) -> Any:
-        tensor = self.target.local(key)
-        return None if tensor is None else piece.read(tensor)
+        return piece.read(self.buffers[key]) if key else None
 
     def _write(self, piece: Piece, key: str, values: Tensor | None) -> None:
         if values is not None:
-            piece.write(self.target.local(key), values, self.skipped)
+            piece.write(self.buffers[key], values, self.skipped)
+
+
+def _decoded(form: MomentFormat, piece: Piece, stored: Tensor, scales: Any) -> Tensor:
+    if not form.scaled:
+        return widen(piece.read(stored))
+    value = form.decode(piece.stored_as(form.stored_length).read(stored), piece.stored_as(blocks_in).read(scales))
+    return value[:, : piece.shape[1]]

@@ -6,9 +6,10 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
-from halfstep.ops.formats.rounding import CPP_FLOATS, cpp_bool
+from halfstep.ops.formats.rounding import cpp_bool
+from halfstep.ops.formats.storage import Storage
 from halfstep.ops.kernels.abi import MAX_MOMENTS
-from halfstep.ops.step.target import Variant
+from halfstep.ops.rule import Rule
 
 CSRC = Path(__file__).parents[2] / "csrc"
 CONFIG_HEADER = "kernel_config.h"
@@ -34,19 +35,21 @@ def source_files() -> dict[str, str]:
     return {path.relative_to(CSRC).as_posix(): path.read_text(encoding="utf-8") for path in paths}
 
 
-def update_program(variant: Variant) -> Program:
-    rule, storage, grad_dtype = variant
+@functools.lru_cache(maxsize=1024)
+def update_program(rule: Rule, storage: Storage) -> Program:
     moments = [moment.cpp_type() for moment in storage.moments]
     moments += ["NoMoment"] * (MAX_MOMENTS - len(moments))
     layerwise = rule.layer_factor is not None
     lines = [
+        f"using Grad = {storage.gradient.cpp_type()};",
+        f"using Weight = {storage.weight.cpp_type()};",
+        f"using Average = {'HalfAverage' if storage.average else 'NoAverage'};",
+        *(f"using Moment{number} = {moment};" for number, moment in enumerate(moments)),
+        f"constexpr bool kCoarseMoments = {cpp_bool(storage.coarse)};",
+        f"#define HS_LAYERWISE {int(layerwise)}",
+        f"constexpr bool kLayerwise = {cpp_bool(layerwise)};",
         f"struct Hyper {{ double {', '.join(('lr', *rule.hyperparameters))}; }};",
         rule.source or "",
         "" if rule.cpp_type == "Rule" else f"using Rule = {rule.cpp_type};",
-        f"#define HS_LAYERWISE {int(layerwise)}",
-        f"constexpr bool kLayerwise = {cpp_bool(layerwise)};",
-        f"using Grad = {CPP_FLOATS[grad_dtype]};",
-        f"using Weight = {storage.weight.cpp_type()};",
-        *(f"using Moment{number} = {moment};" for number, moment in enumerate(moments)),
     ]
     return Program("update", "\n".join(lines) + "\n")

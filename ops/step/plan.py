@@ -1,62 +1,115 @@
-"""A whole step over any mix of devices and backends, worked out once and then run many times."""
+"""The slots of one optimizer, their tables, and the one cache: that of the selections made from them."""
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfstep.ops.kernels.update import KernelUpdate
+from halfstep.ops.kernels.update import KernelUpdate, SlotTables
 from halfstep.ops.portable.update import PortableUpdate
-from halfstep.ops.rule import Hyper
+from halfstep.ops.rule import Rule
 from halfstep.ops.runtimes.base import Runtime
-from halfstep.ops.step.measure import Gradients
+from halfstep.ops.step.ranks import NormRanks, ShardSum
 from halfstep.ops.step.result import StepResult
-from halfstep.ops.step.target import Target
-from halfstep.ops.tensors.sharding import local_part
+from halfstep.ops.step.slot import Slot
+from halfstep.ops.tensors.sharding import is_sharded, local_part
+
+# Enough for the buckets of a released backward pass. Where the set changes at every step, the oldest goes.
+_KEPT_SELECTIONS = 512
+_param = attrgetter("param")
 
 
-class StepPlan:
-    """Valid while the targets' tensors stay where they are and the gradients keep their dtypes and strides."""
+class Plan:
+    """`group_sizes` counts the parameters of each group. A slot is bound once, and then takes part in any step."""
 
-    def __init__(
-        self, targets: Sequence[Target], runtimes: Sequence[Runtime | None], grads: Mapping[int, Tensor], count: int
-    ) -> None:
-        self._gradients = Gradients(grads, runtimes, count)
-        self._unmeasured = StepResult.unmeasured(self._gradients.device)
-        local_grads = {index: local_part(grad) for index, grad in grads.items()}
-        shares: dict[Runtime | torch.device, list[Target]] = defaultdict(list)
-        for target, runtime in zip(targets, runtimes, strict=True):
-            shares[runtime or target.weight.device].append(target)
-        self._updates = [
-            KernelUpdate(self._gradients.lists[place], share, local_grads, count)
+    def __init__(self, group_sizes: Sequence[int], norm_ranks: NormRanks | None = None) -> None:
+        self.group_sizes, self.count = group_sizes, sum(group_sizes)
+        self.norm_ranks = norm_ranks or NormRanks()
+        self.slots: dict[int, Slot] = {}
+        self.any_sharded = False
+        self._tables: dict[Runtime, SlotTables] = {}
+        self._rules: dict[Rule, int] = {}
+        self._kinds: dict[tuple[Any, ...], tuple[int, int]] = {}
+        self._kind_of: dict[int, tuple[int, int]] = {}
+        self._selections: dict[tuple[int, ...], Selection] = {}
+
+    @cached_property
+    def second(self) -> Plan:
+        """The plan of the second stages."""
+        return Plan(self.group_sizes)
+
+    def bind(self, slot: Slot, source: Tensor) -> None:
+        """`source` shows what kind of tensor the slot's gradient will be."""
+        self.unbind(slot.index)
+        if slot.runtime is not None:
+            if slot.runtime not in self._tables:
+                self._tables[slot.runtime] = SlotTables(slot.runtime, self.count)
+            self._tables[slot.runtime].bind(slot, source)
+        if slot.then is not None:
+            scratch = torch.empty(slot.weight.shape, dtype=slot.then.storage.gradient.dtype, device="meta")
+            self.second.bind(slot.then, scratch)
+        # Sorting by these numbers puts the slots of one kernel together, and the kernels of one rule.
+        kind = (slot.runtime or slot.weight.device, slot.rule, slot.storage, slot.then and slot.then.storage)
+        numbers = self._rules.setdefault(slot.rule, len(self._rules)), len(self._kinds)
+        self._kind_of[slot.index] = self._kinds.setdefault(kind, numbers)
+        self.slots[slot.index] = slot
+        self.any_sharded |= is_sharded(slot.param)
+
+    def unbind(self, index: int) -> None:
+        if self.slots.pop(index, None) is not None:
+            self._selections.clear()
+
+    def select(self, indices: Iterable[int]) -> Selection:
+        """Raises KeyError if one of them is not bound."""
+        key = tuple(indices)
+        if key not in self._selections:
+            kind_of = self._kind_of.__getitem__
+            runs = itertools.groupby(sorted(key, key=kind_of), kind_of)
+            kinds = [list(map(self.slots.__getitem__, run)) for _, run in runs]
+            while self._selections and not self._has_room_for(key):
+                del self._selections[next(iter(self._selections))]
+            self._selections[key] = Selection(self, kinds, self._tables.__getitem__)
+        return self._selections[key]
+
+    def _has_room_for(self, key: tuple[int, ...]) -> bool:
+        return len(self._selections) < _KEPT_SELECTIONS and sum(map(len, self._selections)) + len(key) <= 4 * self.count
+
+
+class Selection:
+    """Some of a plan's slots, ready to run. The slots in each of `kinds` share a device, a rule and formats."""
+
+    def __init__(self, plan: Plan, kinds: list[list[Slot]], tables: Callable[[Runtime], SlotTables]) -> None:
+        self.plan, self.kinds = plan, kinds
+        self.params = list(map(_param, itertools.chain.from_iterable(kinds)))
+        self.device = local_part(self.params[0]).device
+        places: dict[Any, list[list[Slot]]] = defaultdict(list)
+        for kind in kinds:
+            places[kind[0].runtime or kind[0].weight.device].append(kind)
+        self.updates = [
+            KernelUpdate(tables(place), share)
             if isinstance(place, Runtime)
-            else PortableUpdate(place, share, count)
-            for place, share in shares.items()
+            else PortableUpdate(place, list(itertools.chain.from_iterable(share)), plan.count)
+            for place, share in places.items()
         ]
+        self.shard_sum = None
+        if plan.any_sharded:
+            slots = list(itertools.chain.from_iterable(kinds))
+            apart = {slot.index for slot in slots if plan.norm_ranks.covers(slot.group)}
+            self.shard_sum = ShardSum.needed_for({slot.index: slot.param for slot in slots}, plan.count, apart)
 
-    def run(
-        self,
-        local_grads: Mapping[int, Tensor],
-        hypers: Sequence[Hyper],
-        scale: float | Tensor | None,
-        max_norm: float | None,
-    ) -> StepResult:
-        gradients = self._gradients
-        gradients.point_at(local_grads)
-        verdict = gradients.measure(local_grads, scale, max_norm) if scale is not None or max_norm else None
-        for update in self._updates:
-            if gradients.shard_sum is not None and update.layer_sums is not None:
-                update.layer_sums.zero_()  # the last step left the other updates' sums there
-            update.begin(local_grads, hypers, verdict)
-        layer_sums = [update.layer_sums for update in self._updates if update.layer_sums is not None]
-        if gradients.shard_sum is not None and layer_sums:
-            total = gradients.shard_sum(functools.reduce(torch.add, (sums.to(gradients.device) for sums in layer_sums)))
-            for sums in layer_sums:
-                sums.copy_(total)
-        for update in self._updates:
-            update.finish()
-        return verdict or self._unmeasured
+    @cached_property
+    def unmeasured(self) -> StepResult:
+        return StepResult.unmeasured(self.device)
+
+    @property
+    def only_kernels(self) -> KernelUpdate | None:
+        """The one update, if a single runtime sees every gradient whole and so can decide by itself."""
+        first, *others = self.updates
+        return first if isinstance(first, KernelUpdate) and not others and self.shard_sum is None else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,13 @@ class StepResult:
         return cls(None, skipped, torch.full((), -1, device=device), torch.ones((), device=device))
 
 
+class Correction(NamedTuple):
+    """What the update does about the gradients. Each tensor is 0-d, or has an element for each slot."""
+
+    skipped: Tensor
+    factor: Tensor | None
+
+
 def scalar_dtype(device: torch.device) -> torch.dtype:
     """The dtype of sums and coefficients: float64 wherever it is native."""
     return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
@@ -40,13 +48,19 @@ def scalar_on(device: torch.device, value: float | Tensor) -> Tensor:
     return torch.full((), float(value), dtype=dtype, device=device)
 
 
-def decide(square_sums: Tensor, scale: float | Tensor, max_norm: float) -> StepResult:
-    """`decide` of csrc/verdict.h, from one sum of squares for each tensor."""
-    scale = scalar_on(square_sums.device, scale)
-    norm = square_sums.sum().sqrt() / scale
+def judge(square_sum: Tensor, scale: Tensor, max_norm: float | Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """`judge` of csrc/decide.h: the norm, the skip flag and the factor."""
+    norm = square_sum.sqrt() / scale
     usable = (norm <= torch.finfo(torch.float32).max) & (scale > 0) & (scale < torch.inf)
-    factor = (max_norm / norm).clamp(max=1) / scale if max_norm > 0 else 1 / scale
+    clipping = torch.ones_like(norm) if max_norm is None else (max_norm / norm).clamp(max=1)
+    return norm, ~usable, clipping / scale
+
+
+def decide(square_sums: Tensor, scale: float | Tensor, max_norm: float, total: Tensor | None = None) -> StepResult:
+    """The result of a step, from one sum of squares for each tensor. A `total` may include other ranks' tensors."""
+    total = square_sums.sum() if total is None else total
+    norm, skipped, factor = judge(total, scalar_on(square_sums.device, scale), max_norm or None)
     count = len(square_sums)
     positions = torch.arange(count, device=square_sums.device)
     first_bad = torch.where(square_sums < torch.inf, count, positions).min()
-    return StepResult(norm.float(), ~usable, torch.where(first_bad == count, -1, first_bad), factor)
+    return StepResult(norm.float(), skipped, torch.where(first_bad == count, -1, first_bad), factor)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,13 +13,16 @@ class Fingerprint:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._count = len(tensors)
-        self._guards = _native_guards(tensors)
-        self._traits = None if self._guards else list(map(_traits, tensors))
+        guards = _native_guards(tensors)
+        #: Takes as many tensors as it was made from. With native guards, a loop over it can stay in C.
+        self.check: Callable[..., bool] = guards.check if guards else _comparison(list(map(_traits, tensors)))
 
     def matches(self, tensors: Sequence[Any]) -> bool:
-        if len(tensors) != self._count:
-            return False
-        return self._guards.check(*tensors) if self._guards else list(map(_traits, tensors)) == self._traits
+        return len(tensors) == self._count and self.check(*tensors)
+
+
+def _comparison(traits: list[object]) -> Callable[..., bool]:
+    return lambda *tensors: list(map(_traits, tensors)) == traits
 
 
 def _native_guards(tensors: Sequence[Tensor]) -> Any:

@@ -10,7 +10,7 @@ from torch.nn import Parameter
 
 
 def layout_of(tensor: Tensor) -> tuple[int, ...]:
-    """The words that `offset_of` in csrc/tables.h reads. Empty for a contiguous tensor."""
+    """The words that `for_each_offset` in csrc/layout.h reads. Empty for a contiguous tensor."""
     if tensor.is_contiguous():
         return ()
     dims: list[list[int]] = []
@@ -19,7 +19,16 @@ def layout_of(tensor: Tensor) -> tuple[int, ...]:
             dims[-1][0] *= size
         elif size != 1:
             dims.append([size, stride])
+    dims += [[1, 0]] * (2 - len(dims))
     return (len(dims), *(word for dim in dims for word in dim))
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
+    """The permutation that makes a dense tensor contiguous, as for `channels_last`. None if it is, or cannot be."""
+    if tensor.is_contiguous():
+        return None
+    order = tuple(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True))
+    return order if tensor.permute(order).is_contiguous() else None
 
 
 def rows_of(shape: Sequence[int]) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -80,7 +80,11 @@ def as_part_of(local: Tensor, model: Any, shape: Sequence[int]) -> Tensor:
     from torch.distributed.tensor import DTensor
 
     stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(local, model.device_mesh, model.placements, shape=torch.Size(shape), stride=stride)
+    if local.device.type == model.device_mesh.device_type:
+        return DTensor.from_local(local, model.device_mesh, model.placements, shape=torch.Size(shape), stride=stride)
+    # Under FSDP2's CPU offload the parts are on the CPU, and `from_local` would move this one to the mesh's GPU.
+    meta = model._spec.tensor_meta._replace(shape=torch.Size(shape), stride=stride, dtype=local.dtype)
+    return DTensor(local, type(model._spec)(model.device_mesh, model.placements, meta), requires_grad=False)
 
 
 def first_element(tensor: Any) -> int:
@@ -107,41 +111,3 @@ def check_replicas(tensors: Sequence[Any], group: dist.ProcessGroup | None) -> N
                 f"Ranks {sorted(members)} hold different shards of the parameters, so their state cannot be averaged. "
                 "Pass a group of ranks that hold the same shard."
             )
-
-
-class ShardSum:
-    """Turns each rank's per-tensor sums into sums over whole tensors, with one collective.
-
-    A value that several ranks hold counts once, and a plain tensor among DTensors is taken to be replicated.
-    """
-
-    def __init__(self, tensors: Mapping[int, Any], count: int) -> None:
-        meshes = {tensor.device_mesh for tensor in tensors.values() if is_sharded(tensor)}
-        members = {mesh: set(mesh.mesh.flatten().tolist()) for mesh in meshes}
-        widest = max(meshes, key=lambda mesh: (mesh.size(), str(mesh)))
-        if any(not ranks <= members[widest] for ranks in members.values()):
-            raise ConfigError("Cannot take one norm over these DTensors: none of their meshes contains all the others.")
-        whole_world = widest.ndim > 1 and widest.size() == dist.get_world_size()
-        self._groups = [None] if whole_world else widest.get_all_groups()
-        shares = [0.0] * count
-        for index, tensor in tensors.items():
-            shares[index] = _shard_count(tensor) / widest.size()
-        self._shares = torch.tensor(shares, dtype=torch.float64, device=widest.device_type).unsqueeze(1)
-
-    @classmethod
-    def needed_for(cls, tensors: Mapping[int, Tensor], count: int) -> ShardSum | None:
-        return cls(tensors, count) if any(map(is_sharded, tensors.values())) else None
-
-    def __call__(self, sums: Tensor) -> Tensor:
-        """`sums` has a row for each of the `count` tensors."""
-        total = sums.to(self._shares.device).reshape(len(sums), -1) * self._shares
-        for group in self._groups:
-            dist.all_reduce(total, group=group)
-        return total.view(sums.shape).to(sums.device)
-
-
-def _shard_count(tensor: Any) -> int:
-    if not is_sharded(tensor):
-        return 1
-    dims = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
-    return math.prod(ranks for placement, ranks in dims if not placement.is_replicate())

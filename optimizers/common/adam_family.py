@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,13 +23,31 @@ def moments_of(amsgrad: bool = False) -> tuple[Moment, ...]:
     return Moment("exp_avg"), Moment("exp_avg_sq", squared=True), *maximum
 
 
-def advance(h: Hyper, grad: Tensor, moments: list[Tensor], grad_weight: float | None = None) -> Tensor:
-    """Moves the averages on, and returns the second moment that the denominator uses."""
-    moments[0] = h.beta1 * moments[0] + (1 - h.beta1 if grad_weight is None else grad_weight) * grad
+def advance(
+    h: Hyper, step: Tensor, grad: Tensor, moments: list[Tensor], grad_weight: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Moves the averages on, and returns the first and second moments to step by."""
+    rate = 1 - h.beta1 if grad_weight is None else grad_weight
+    first = moments[0] = h.beta1 * moments[0] + rate * grad
     moments[1] = h.beta2 * moments[1] + (1 - h.beta2) * grad * grad
     if len(moments) == 3:
         moments[2] = torch.maximum(moments[2], moments[1])
-    return moments[-1]
+    if h.coarse_moments:
+        first = _bound_step(h, step, moments, rate / (1 - h.beta1))
+    return first, moments[-1]
+
+
+def _bound_step(h: Hyper, step: Tensor, moments: list[Tensor], gain: float) -> Tensor:
+    """`StepBound` of csrc/rules/adam.h, which explains it."""
+    largest = gain * max(4.9, 1.25 * (1 - h.beta1) / math.sqrt(1 - h.beta2))
+    first, least_root = moments[0], bias_correction(h.beta2, step).sqrt() / bias_correction(h.beta1, step) / largest
+    if len(moments) == 2:
+        moments[1] = torch.maximum(moments[1], (first * least_root).square())
+        return first
+    limit = moments[2].sqrt() / least_root
+    allowed = torch.minimum(torch.maximum(first, -limit), limit)
+    moments[0] = first + (first - allowed) * ((1 - h.beta1) / h.beta1 if h.beta1 else 0)
+    return allowed
 
 
 def corrected_lr(h: Hyper, step: Tensor) -> Tensor:

@@ -55,6 +55,13 @@ def zero_refusal(option: str) -> ConfigError:
     )
 
 
+def grad_scaler_refusal(gradients: str) -> ConfigError:
+    return ConfigError(
+        f"torch's GradScaler looks for gradients in .grad, where gradients={gradients!r} leaves none. Use "
+        "halfstep.build_scaler('dynamic'), which has the same calls."
+    )
+
+
 def refuse_flat_shards(groups: Sequence[dict[str, Any]]) -> None:
     """For a step that needs a norm. The first FSDP shows its shards as plain tensors, with no word of the rest."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):

@@ -9,11 +9,12 @@ from typing import Any, Literal, TypedDict, TypeVar
 import torch
 from torch import Tensor
 
-MomentsName = Literal["fp32", "bf16", "fp16", "int8"]
+MomentsName = Literal["fp32", "bf16", "fp16", "int8", "int4"]
 Moments = MomentsName | torch.dtype
 Weights = Literal["auto", "native", "master", "split16", "split8", "kahan"]
 Rounding = Literal["stochastic", "nearest"]
 Backend = Literal["auto", "fused", "portable"]
+Gradients = Literal["native", "fp32", "int8", "release"]
 Betas = Sequence[float | Tensor] | str
 
 
@@ -24,6 +25,8 @@ class FusedOptions(TypedDict, total=False):
     backend: Backend
     max_grad_norm: float | None
     seed: int
+    gradients: Gradients
+    ema_decay: float | None
 
 
 OPTION_DEFAULTS: dict[str, Any] = {
@@ -34,16 +37,22 @@ OPTION_DEFAULTS: dict[str, Any] = {
     "max_grad_norm": None,
     "seed": 0,
 }
+# A distributed checkpoint fails to load into groups with a key that it lacks. So `ema_decay` is a key of the groups
+# only when it is set, and `gradients` belongs to the optimizer.
+UNLISTED_DEFAULTS: dict[str, Any] = {"gradients": "native", "ema_decay": None}
 
 _DESCRIPTIONS = """
 Args:
-    moments: How the running averages are stored: "fp32", "bf16", "fp16" or "int8", or the torch dtype.
+    moments: How the running averages are stored: "fp32", "bf16", "fp16", "int8" or "int4", or the torch dtype.
     weights: How a 16-bit weight keeps the bits that it has no room for: "auto", "native" (it does not),
         "master", "split16", "split8" or "kahan".
     rounding: How values are rounded to a narrow format: "stochastic" or "nearest".
     backend: "fused" for compiled kernels, "portable" for torch operations, or "auto" for kernels where they run.
     max_grad_norm: Clips the norm of all gradients together, so all groups share it. None or 0 does not clip.
     seed: Seeds stochastic rounding. Give every replica the same.
+    gradients: Where gradients wait for the step, for all groups: "native" (in `.grad`, as in torch), "fp32" (there,
+        but summed exactly), "int8" (in an 8-bit buffer) or "release" (nowhere: backward updates the weights).
+    ema_decay: Keeps a moving average of the weights with this decay, such as 0.999. See `averaged_weights`.
 """
 
 ClassT = TypeVar("ClassT", bound=type)

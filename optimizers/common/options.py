@@ -78,6 +78,7 @@ def hyper_of(group: Group, rule: Rule) -> Hyper:
     """The rule's numbers as they are now. Schedulers and users rewrite them at any time, so they are checked again."""
     lr = group["lr"]
     values = {"lr": lr if type(lr) is float and -_LR_SLACK < lr < math.inf else _parse_lr(lr)}
+    values["ema_decay"] = _in_range("ema_decay", group["ema_decay"], limit=1) if keeps_average(group, rule) else 0.0
     for name in rule.hyperparameters:
         if name in group and name in _BETA_POSITIONS:
             values[name] = _in_range(name, group[name], limit=1)
@@ -88,6 +89,11 @@ def hyper_of(group: Group, rule: Rule) -> Hyper:
         else:
             raise ConfigError(f"The rule needs {name!r}, which is not among the optimizer's defaults.")
     return Hyper(**values)
+
+
+def keeps_average(group: Group, rule: Rule) -> bool:
+    """A rule may have an `ema_decay` of its own, which then means what that rule says."""
+    return group.get("ema_decay") is not None and "ema_decay" not in rule.hyperparameters
 
 
 def clip_norm_of(groups: Iterable[Group]) -> float | None:

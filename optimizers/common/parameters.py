@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -79,23 +79,33 @@ def check_parameters(groups: Sequence[Group], params: Mapping[int, Tensor]) -> N
         seen.add(id(param))
 
 
-def check_step(groups: Sequence[Group], params: Mapping[int, Tensor]) -> None:
-    """For the parameters that have gradients."""
+def check_step(
+    groups: Sequence[Group], params: Mapping[int, Tensor], grads: Mapping[int, Tensor], resting: Mapping[int, Tensor]
+) -> set[int]:
+    """For the parameters that have gradients. Returns those `resting` ones that share memory with another."""
     check_parameters(groups, params)
-    spans = []
-    for index, param in params.items():
-        assert param.grad is not None
-        weight = local_part(param)
-        _refuse(groups, index, _gradient_problem(param, param.grad))
-        if weight.numel() and is_addressable(weight):
-            spans.append((str(weight.device), weight.data_ptr(), extent_of(weight), weight.nbytes, index))
-    for (device, start, extent, size, index), later in itertools.pairwise(sorted(spans)):
-        later_device, later_start, *_, later_index = later
+    for index, grad in grads.items():
+        _refuse(groups, index, _gradient_problem(params[index], grad))
+    for first, second in _overlaps(params):
+        other = describe_parameter(groups, first)
+        _refuse(groups, second, f"shares memory with {other}; tie weights by using one Parameter for both")
+    return {index for pair in _overlaps({**resting, **params}) for index in pair} & resting.keys() if resting else set()
+
+
+def _overlaps(params: Mapping[int, Tensor]) -> Iterator[tuple[int, int]]:
+    weights = {index: local_part(param) for index, param in params.items()}
+    spans = sorted(
+        (str(weight.device), weight.data_ptr(), extent_of(weight), weight.nbytes, index)
+        for index, weight in weights.items()
+        if weight.numel() and is_addressable(weight)
+    )
+    for position, (device, start, extent, size, index) in enumerate(spans):
         # Tensors with gaps, such as the column blocks of one matrix, may interleave without touching.
-        reach = extent if extent == size else 1
-        if device == later_device and later_start < start + reach:
-            other = describe_parameter(groups, index)
-            _refuse(groups, later_index, f"shares memory with {other}; tie weights by using one Parameter for both")
+        end = start + (extent if extent == size else 1)
+        for later in range(position + 1, len(spans)):
+            if spans[later][:2] >= (device, end):
+                break
+            yield index, spans[later][-1]
 
 
 def _parameter_problem(param: Tensor) -> str | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from halfstep.errors import ConfigError
-from halfstep.ops.formats.weights import MasterWeight
+from halfstep.ops.formats.weights import CopiedWeight
 from halfstep.ops.tensors.sharding import is_sharded
 
 NARROW = (torch.float16, torch.bfloat16)
@@ -114,7 +114,7 @@ def current_value(param: Tensor, piece: Tensor, out: Tensor | None = None) -> Te
     Edits through `.data` leave no trace but their values.
     """
     if param.device.type == "xla":  # its compiler would drop the rounding from the comparison below
-        value = MasterWeight(param.dtype).decode(param, piece)
+        value = CopiedWeight(param.dtype).decode(param, piece)
         return value if out is None else out.copy_(value)
     return torch.where(piece.to(param.dtype) == param, piece, param, out=out)
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from halfstep.errors import ConfigError
 from halfstep.ops.copy import TensorCopier
-from halfstep.ops.step.measure import GradientMeter
+from halfstep.ops.meter import GradientMeter
 from halfstep.ops.step.result import StepResult
 from halfstep.ops.tensors.sharding import local_part, placed_like
 from halfstep.optimizers.common.any_optimizer import average_moments, reset_moments, step_unless

@@ -1,4 +1,4 @@
-"""One parameter's state: making it, reading its values, and converting it from any other layout."""
+"""One parameter's state: reading its values, and converting it from any other layout."""
 
 from __future__ import annotations
 
@@ -9,64 +9,60 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.ops.formats.moments import ByteMoment, HalfMoment, MomentFormat
+from halfstep.ops.formats.average import AverageFormat
+from halfstep.ops.formats.moments import MomentFormat, scaled_formats
 from halfstep.ops.formats.storage import Storage, scale_shape
-from halfstep.ops.formats.weights import KahanWeight, MasterWeight, SplitWeight, WeightFormat
+from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, SplitWeight, WeightFormat
 from halfstep.ops.kernels.abi import DTYPE_CODES
 from halfstep.ops.rule import Rule
-from halfstep.ops.tensors import memory
 from halfstep.ops.tensors.layout import is_released, rows_of
-from halfstep.ops.tensors.sharding import as_part_of, is_placed_like, is_sharded, local_part, placed_like
+from halfstep.ops.tensors.sharding import as_part_of, is_sharded, local_part, placed_like
+from halfstep.optimizers.state.allocate import State, new_state
 
-State = dict[str, Any]
-
-_EXTRAS: dict[str, type[WeightFormat]] = {form.key: form for form in (MasterWeight, SplitWeight, KahanWeight)}
-_EXTRAS["master_weight"] = MasterWeight  # the key of MasterWeights
-_SCALED = {torch.float16: HalfMoment, torch.int8: ByteMoment, torch.uint8: ByteMoment}
+_EXTRAS: dict[str, type[WeightFormat]] = {form.key: form for form in (CopiedWeight, SplitWeight, KahanWeight)}
+_EXTRAS["master_weight"] = CopiedWeight  # the key of MasterWeights
 
 
 class StateError(ValueError):
     """State that does not fit its parameter. The message continues a sentence that names the parameter."""
 
 
-def new_state(param: Tensor, storage: Storage) -> State:
-    """Zeros throughout. A master of zero does not round to its weight, so the first step replaces it."""
-    local, whole = local_part(param), storage.tensors(param.shape)
-    state = {"step": memory.zeros((), torch.int64, local.device)}
-    for key, (shape, dtype) in storage.tensors(local.shape).items():
-        state[key] = as_part_of(memory.zeros(shape, dtype, local.device), param, whole[key][0])
-    return state
+def converted(
+    saved: Mapping[str, Any],
+    param: Tensor,
+    rule: Rule,
+    storage: Storage,
+    in_place: bool = False,
+    without_moments: bool = False,
+) -> State:
+    """Tensors in these formats, with the values of `saved`. The parameter is read, never written.
 
-
-def fits(state: Mapping[str, Any], param: Tensor, storage: Storage) -> bool:
-    """Whether a kernel may use these tensors as they are."""
-    local = local_part(param)
-    wanted = storage.tensors(local.shape)
-    if any(key not in wanted and key in state for key in _format_keys(storage)):
-        return False
-    return _is_buffer(state.get("step"), (), torch.int64, local.device) and all(
-        is_placed_like(state.get(key), param) and _is_buffer(local_part(state.get(key)), shape, dtype, local.device)
-        for key, (shape, dtype) in wanted.items()
-    )
-
-
-def converted(saved: Mapping[str, Any], param: Tensor, rule: Rule, storage: Storage) -> State:
-    """New tensors in these formats, with the values of `saved`. The parameter is read, never written."""
-    state = new_state(param, storage)
-    state["step"].fill_(_step_of(saved))
-    for moment, form in zip(rule.moments, storage.moments, strict=True):
-        if moment.running_max and saved.get(form.key) is None:
-            continue
-        source = _saved_format(saved, form, param)
-        if (type(source), source.dtype) == (type(form), form.dtype) and _tensor_scale(saved, form.key) is None:
-            for key in (form.key, form.scale_key)[: 1 + form.scaled]:
-                local_part(state[key]).copy_(_part(saved[key], param))
-        else:
-            write_moment(state, form, _part(_read_saved(saved, source), param))
-    if storage.weight.key:
+    They are all new, unless `in_place` lets those stay that fit as they are.
+    """
+    count = 0 if without_moments else _step_of(saved)
+    present = [] if without_moments else zip(rule.moments, storage.moments, strict=True)
+    sources = {
+        form: _saved_format(saved, form, param)
+        for moment, form in present
+        if not (moment.running_max and saved.get(form.key) is None)
+    }
+    reusable = dict(saved) if in_place else {}
+    alike = [form for form, source in sources.items() if _is_alike(source, form, saved)]
+    for form in set(storage.moments) - set(alike):
+        reusable.pop(form.key, None), reusable.pop(form.scale_key, None)
+    state = new_state(param, storage, reusable)
+    state["step"].fill_(count)
+    for form, source in sources.items():
+        if form not in alike:
+            write_moment(state, form, _part(_read_saved(saved, source, param), param))
+        for key in (form.key, form.scale_key)[: 1 + form.scaled] if form in alike else ():
+            _copy_unless_kept(state[key], saved[key], param)
+    if storage.weight.key and state[storage.weight.key] is not saved.get(storage.weight.key):
         _convert_extra(saved, param, storage.weight, local_part(state[storage.weight.key]))
-    consumed = {"step", *state, *_format_keys(storage)}
-    return {**state, **{key: copy.deepcopy(value) for key, value in saved.items() if key not in consumed}}
+    if storage.average and saved.get(storage.average.key) is not None:
+        _copy_unless_kept(state[storage.average.key], _checked(saved, storage.average.key, param.shape), param)
+    others = {key: value for key, value in saved.items() if key not in {*state, *format_keys(storage)}}
+    return {**state, **(others if in_place else copy.deepcopy(others))}
 
 
 def sendable(state: State) -> State:
@@ -78,31 +74,41 @@ def sendable(state: State) -> State:
     return {**state, SplitWeight.key: as_part_of(pairs, low_bits, (*low_bits.shape, 2))}
 
 
-def read_moment(state: Mapping[str, Any], form: MomentFormat) -> Tensor:
-    """A copy of this rank's values, in fp32 or float64."""
+def read_moment(state: Mapping[str, Any], form: MomentFormat, param: Tensor) -> Tensor:
+    """A copy of the values in this rank's part of the state, in fp32 or float64."""
     stored = local_part(state[form.key])
+    # Packed codes have a row for each of the parameter's rows, but not its shape.
+    shape = stored.shape if form.bits >= 8 else (len(stored), *param.shape[1:]) if param.dim() > 1 else param.shape
     value = form.decode(stored.reshape(rows_of(stored.shape)), local_part(state.get(form.scale_key)))
-    return (value.clone() if value.dtype == stored.dtype else value).reshape(stored.shape)
+    return (value.clone() if value.dtype == stored.dtype else value[:, : rows_of(shape)[1]]).reshape(shape)
 
 
 def write_moment(state: State, form: MomentFormat, value: Tensor) -> None:
+    """`value` has the shape of this rank's part of the parameter."""
     stored = local_part(state[form.key])
     value = value.to(stored.device, torch.promote_types(form.dtype, torch.float32))
-    codes, scales = form.encode(value.reshape(rows_of(stored.shape)))
+    codes, scales = form.encode(value.reshape(rows_of(value.shape)))
     stored.copy_(codes.reshape(stored.shape))
     if form.scaled:
         local_part(state[form.scale_key]).copy_(scales)
 
 
-def _is_buffer(tensor: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:
-    if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
-        return False
-    return tensor.is_contiguous() and not is_released(tensor)
-
-
-def _format_keys(storage: Storage) -> list[str]:
+def format_keys(storage: Storage) -> list[str]:
     """The keys that say how a value is stored, in any layout."""
-    return [*_EXTRAS, *(key for form in storage.moments for key in (form.scale_key, *_tensor_scale_keys(form.key)))]
+    keys = [*_EXTRAS, AverageFormat.key]
+    for moment in storage.moments:
+        keys += [form.scale_key for form in scaled_formats(moment.key, moment.squared).values()]
+        keys += _tensor_scale_keys(moment.key)
+    return keys
+
+
+def _is_alike(source: MomentFormat, form: MomentFormat, saved: Mapping[str, Any]) -> bool:
+    return (source.name, source.scaled) == (form.name, form.scaled) and _tensor_scale(saved, form.key) is None
+
+
+def _copy_unless_kept(destination: Tensor, source: Tensor, param: Tensor) -> None:
+    if destination is not source:
+        local_part(destination).copy_(_part(source, param))
 
 
 def _tensor_scale_keys(key: str) -> tuple[str, str]:
@@ -135,21 +141,23 @@ def _checked(saved: Mapping[str, Any], key: str, shape: tuple[int, ...]) -> Tens
 
 
 def _saved_format(saved: Mapping[str, Any], form: MomentFormat, param: Tensor) -> MomentFormat:
-    dtype = _checked(saved, form.key, param.shape).dtype
-    if form.scale_key in saved:
-        scales = _checked(saved, form.scale_key, scale_shape(param.shape))
-        if scales.dtype == torch.float32 and dtype in (torch.float16, torch.uint8 if form.squared else torch.int8):
-            return _SCALED[dtype](form.key, dtype, form.squared)
+    """The key of the scales names the format. `fp16` and `int8` share one, and differ in the dtype of their codes."""
+    named = [source for source in scaled_formats(form.key, form.squared).values() if source.scale_key in saved]
+    dtype = _checked(saved, form.key, named[0].stored_shape(param.shape) if named else param.shape).dtype
+    if named:
+        scales = _checked(saved, named[0].scale_key, scale_shape(param.shape))
+        for source in named:
+            if (source.dtype, scales.dtype) == (dtype, torch.float32):
+                return source
         raise StateError(f"has {form.key!r} as {dtype} with {scales.dtype} scales, so something has cast it")
     if not dtype.is_floating_point:
         raise StateError(f"has {form.key!r} as {dtype}, but lacks {form.scale_key!r}")
     return MomentFormat(form.key, dtype, form.squared)
 
 
-def _read_saved(saved: Mapping[str, Any], source: MomentFormat) -> Tensor:
-    stored, scale = saved[source.key], _tensor_scale(saved, source.key)
-    value = read_moment(saved, source)
-    return as_part_of(value if scale is None else value * float(scale), stored, stored.shape)
+def _read_saved(saved: Mapping[str, Any], source: MomentFormat, param: Tensor) -> Tensor:
+    value, scale = read_moment(saved, source, param), _tensor_scale(saved, source.key)
+    return as_part_of(value if scale is None else value * float(scale), saved[source.key], param.shape)
 
 
 def _part(tensor: Tensor, param: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from halfstep.ops.tensors.sharding import as_part_of
-from halfstep.optimizers.common.keywords import OPTION_DEFAULTS
+from halfstep.optimizers.common.keywords import OPTION_DEFAULTS, UNLISTED_DEFAULTS
 from halfstep.optimizers.state.convert import State, read_moment
 from halfstep.optimizers.state.saved import BOOKKEEPING
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @torch.no_grad()
 def torch_state_dict(optimizer: FusedOptimizer) -> dict[str, Any]:
-    ours = {"params", *OPTION_DEFAULTS, *optimizer._built_options, *BOOKKEEPING}
+    ours = {"params", *OPTION_DEFAULTS, *UNLISTED_DEFAULTS, *optimizer._built_options, *BOOKKEEPING}
     states: dict[int, State] = {}
     groups, first = [], 0
     for group in optimizer.param_groups:
@@ -27,7 +27,7 @@ def torch_state_dict(optimizer: FusedOptimizer) -> dict[str, Any]:
                 state, storage = settled
                 states[index] = {"step": state["step"].to("cpu", torch.float32)}
                 for form in storage.moments:
-                    states[index][form.key] = as_part_of(read_moment(state, form), param, param.shape)
+                    states[index][form.key] = as_part_of(read_moment(state, form, param), param, param.shape)
         groups.append({**{key: value for key, value in group.items() if key not in ours}, "params": list(indices)})
         first = indices.stop
     return {"state": states, "param_groups": groups}

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from halfstep.errors import ConfigError
-from halfstep.ops.formats.moments import ByteMoment, HalfMoment, MomentFormat
+from halfstep.ops.formats.average import AverageFormat
+from halfstep.ops.formats.gradients import plain_gradient
+from halfstep.ops.formats.moments import MomentFormat, scaled_formats
 from halfstep.ops.formats.storage import Storage
-from halfstep.ops.formats.weights import KahanWeight, MasterWeight, SplitWeight, WeightFormat
+from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, SplitWeight, WeightFormat
 from halfstep.ops.rule import Moment, Rule
 from halfstep.ops.tensors.layout import rows_of
 from halfstep.ops.tensors.sharding import sharded_dims
@@ -34,12 +36,15 @@ class Recipe:
     weights: str
     rounding: str
     compensation: str = "bf16"
+    averaged: bool = False
 
-    def storage_for(self, param: Tensor) -> Storage:
-        return _storage(self, param.dtype, param.device.type == "xla", _can_scale(param))
+    def storage_for(self, param: Tensor, gradient: MomentFormat | None = None) -> Storage:
+        """The format of the `gradient` has no bearing on the state. By default it is the weight's dtype."""
+        gradient = gradient or plain_gradient(param.dtype)
+        return _storage(self, gradient, param.dtype, param.device.type == "xla", can_scale(param))
 
 
-def _can_scale(param: Tensor) -> bool:
+def can_scale(param: Tensor) -> bool:
     rows, length = rows_of(param.shape)
     if param.dim() < 2:
         return length >= _SMALLEST_SCALED_VECTOR and not sharded_dims(param)
@@ -48,28 +53,28 @@ def _can_scale(param: Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _storage(recipe: Recipe, dtype: torch.dtype, on_xla: bool, can_scale: bool) -> Storage:
+def _storage(recipe: Recipe, gradient: MomentFormat, dtype: torch.dtype, on_xla: bool, scalable: bool) -> Storage:
     moments = recipe.rule.moments
+    average = AverageFormat(dtype if dtype == torch.float64 else torch.float16) if recipe.averaged else None
     if dtype == torch.float64:
-        return Storage(WeightFormat(dtype), tuple(MomentFormat(m.name, dtype, m.squared) for m in moments))
+        wide = tuple(MomentFormat(moment.name, dtype, moment.squared) for moment in moments)
+        return Storage(gradient, WeightFormat(dtype), wide, average)
     stochastic = parse_option("rounding", recipe.rounding, "") == "stochastic"
     keeps_maximum = any(moment.running_max for moment in moments)
     formats = []
     for moment, option in zip(moments, recipe.moments, strict=True):
-        coarse = parse_option("moments", option, "") in ("bf16", "int8")
+        coarse = parse_option("moments", option, "") in ("bf16", "int8", "int4")
         needs_precision = keeps_maximum and (moment.squared or moment.running_max)
-        formats.append(_moment_format(moment, "fp16" if coarse and needs_precision else option, can_scale, stochastic))
-    return Storage(_weight_format(recipe, dtype, on_xla, stochastic), tuple(formats))
+        formats.append(_moment_format(moment, "fp16" if coarse and needs_precision else option, scalable, stochastic))
+    return Storage(gradient, _weight_format(recipe, dtype, on_xla, stochastic), tuple(formats), average)
 
 
-def _moment_format(moment: Moment, option: str, can_scale: bool, stochastic: bool) -> MomentFormat:
+def _moment_format(moment: Moment, option: str, scalable: bool, stochastic: bool) -> MomentFormat:
     if option == "bf16":
         return MomentFormat(moment.name, torch.bfloat16, moment.squared, stochastic)
-    if option == "fp32" or not can_scale:
+    if option == "fp32" or not scalable:
         return MomentFormat(moment.name, torch.float32, moment.squared)
-    if option == "fp16":
-        return HalfMoment(moment.name, torch.float16, moment.squared, stochastic)
-    return ByteMoment(moment.name, torch.uint8 if moment.squared else torch.int8, moment.squared, stochastic)
+    return scaled_formats(moment.name, moment.squared, stochastic)[option]
 
 
 def _weight_format(recipe: Recipe, dtype: torch.dtype, on_xla: bool, stochastic: bool) -> WeightFormat:
@@ -84,7 +89,7 @@ def _weight_format(recipe: Recipe, dtype: torch.dtype, on_xla: bool, stochastic:
     if option == "native":
         return WeightFormat(dtype, None, stochastic)
     if option == "master":
-        return MasterWeight(dtype, torch.float32)
+        return CopiedWeight(dtype, torch.float32)
     if dtype != torch.bfloat16:
         raise _split_needs_bf16(option, str(dtype))
     if on_xla:

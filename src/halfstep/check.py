@@ -22,7 +22,6 @@ from halfstep.ops.runtimes.cache import cache_folder
 from halfstep.ops.runtimes.compiler import find_compiler
 from halfstep.ops.runtimes.inspection import inspect_program
 from halfstep.ops.runtimes.sources import LISTS, Program, update_program
-from halfstep.ops.step.target import Variant
 from halfstep.optimizers import LAMB, AdamW, FairseqAdam, JukeboxAdam
 from halfstep.optimizers.common.contract import FORMATS, check_optimizer
 
@@ -82,7 +81,7 @@ def sample_programs() -> Iterator[tuple[str, Program]]:
         param = torch.empty(128, 128, dtype=dtype)
         optimizer = cls([param], **options)
         recipe = optimizer._recipe(optimizer.param_groups[0])
-        yield _label(case), update_program(Variant(recipe.rule, recipe.storage_for(param), dtype))
+        yield _label(case), update_program(recipe.rule, recipe.storage_for(param))
 
 
 def _compile_for(architecture: str) -> bool:

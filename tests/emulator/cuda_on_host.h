@@ -30,12 +30,31 @@ T __shfl_xor_sync(unsigned, T value, int distance) {
   return value;
 }
 
-inline double __dsqrt_rn(double x) { return __builtin_sqrt(x); }
-extern "C" float sqrtf(float x);
+inline bool __any_sync(unsigned mask, bool value) {
+  for (int distance = 16; distance > 0; distance /= 2) value |= __shfl_xor_sync(mask, value, distance);
+  return value;
+}
 
-// The three conversions that are inline PTX on a GPU.
+inline double __dsqrt_rn(double x) { return __builtin_sqrt(x); }
+extern "C" float sqrtf(float x), fabsf(float x), copysignf(float size, float sign), fmaxf(float a, float b),
+    fminf(float a, float b);
+
+// What is inline PTX on a GPU.
 namespace halfstep {
 inline float from_half(unsigned short half) { return emulator::from_half(half); }
 inline unsigned short to_half_nearest(float x) { return emulator::to_half(x, true); }
 inline unsigned short to_half_toward_zero(float x) { return emulator::to_half(x, false); }
+inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? x * 0 : x; }
+inline float rough_sqrt(float x) { return sqrtf(flushed(x)); }
+inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
+inline int small_floor(float x) { return 0x4b000000 + int(x); }
+inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long both = (unsigned long long)high << 32 | low;
+  unsigned picked = 0;
+  for (int place = 0; place < 4; ++place, selector >>= 4) {
+    const unsigned byte = both >> 8 * (selector & 7) & 0xff;
+    picked |= (selector & 8 ? 0xff * (byte >> 7) : byte) << 8 * place;
+  }
+  return picked;
+}
 }  // namespace halfstep

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from halfstep.ops.copy import TensorCopier
-from halfstep.ops.step.measure import GradientMeter
+from halfstep.ops.meter import GradientMeter
 from reference import noise
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

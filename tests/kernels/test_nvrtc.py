@@ -40,7 +40,9 @@ def test_a_spill_or_a_bad_architecture_fails_the_command(monkeypatch, capsys):
 
     label, program = list(check.sample_programs())[2]
     files = program.files()
-    files["cuda/update.cu"] = files["cuda/update.cu"].replace("(kThreads, 2) update", "(kThreads, 8) update")
+    files["cuda/update.cu"] = files["cuda/update.cu"].replace(
+        "(kThreads, kResidentBlocks) update", "(kThreads, 8) update"
+    )
     cramped = SimpleNamespace(name="update", files=files.copy)
     monkeypatch.setattr(check, "sample_programs", lambda: [(label, cramped)])
     assert check.main(["--cuda-arch", "sm_90"]) == 1 and "spills" in capsys.readouterr().out
@@ -72,7 +74,7 @@ class RecordingDriver:
             with pytest.raises(RuntimeError, match=r"(?i)cuda|not found"):
                 getattr(real_driver, name)(*arguments)
             if name == "cuLaunchKernel":
-                self.parameters = ctypes.string_at(ctypes.c_void_p.from_address(arguments[9]).value, 80)
+                self.parameters = ctypes.string_at(ctypes.c_void_p.from_address(arguments[9]).value, 88)
             self.calls.append((name, arguments))
             status = self.status if name == "cuLaunchKernel" else real_driver.CUresult.CUDA_SUCCESS
             return (status, results[name]) if name in results else (status,)
@@ -94,7 +96,7 @@ def test_the_driver_is_called_in_its_context_with_the_arguments_it_takes(monkeyp
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "no GPU")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=64))
-    driver, args = Driver(torch.device("cuda", 1)), abi.UpdateArgs(*range(1, 11))
+    driver, args = Driver(torch.device("cuda", 1)), abi.UpdateArgs(1, abi.Selection(*range(2, 7)), *range(7, 12))
     kernel = driver.load(next(itertools.islice(check.sample_programs(), 1, None))[1], "update")
     driver.launch(kernel, args, 7, 256)
     calls = dict(recorder.calls)

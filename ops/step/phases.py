@@ -1,0 +1,151 @@
+"""A step is a list of phases, run in order over a selection of slots."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from halfstep.ops.kernels.update import KernelUpdate
+from halfstep.ops.portable.lists import square_sums
+from halfstep.ops.rule import Hyper, Rule, TwoStageRule
+from halfstep.ops.step.plan import Selection
+from halfstep.ops.step.result import Correction, StepResult, decide, scalar_dtype
+from halfstep.ops.step.shares import Shares
+from halfstep.ops.step.slot import Slot
+
+
+@dataclass
+class Step:
+    """What the phases are given, and what they pass on. Tensors are this rank's parts, by the slot's index."""
+
+    selection: Selection
+    sources: Mapping[int, Tensor]
+    hypers: Sequence[Hyper]  # one for each group
+    scale: float | Tensor | None = None
+    max_norm: float | None = None
+    shares: Shares | None = None
+    transform: Transform | None = None
+    destinations: Mapping[int, Tensor] | None = None
+    counts: int = 1  # what to add to the step counts
+    noise_salt: int = 0
+    correction: Correction | None = None
+    result: StepResult | None = None
+
+    def run(self, phases: Sequence[Callable[[Step], None]]) -> Step:
+        for phase in phases:
+            phase(self)
+        return self
+
+    def updates(self, rule: Rule) -> bool:
+        """A rule in two stages waits until it is given somewhere to write."""
+        return self.destinations is not None or not isinstance(rule, TwoStageRule)
+
+
+def point(step: Step) -> None:
+    """Tells the kernels where the gradients are this time."""
+    for backend in step.selection.updates:
+        backend.point(step)
+
+
+def measure(step: Step) -> None:
+    """Reads the gradients once, for the norm, the factor that unscales and clips, and the skip flag."""
+    if step.scale is None and not step.max_norm:
+        return
+    scale, max_norm, plan = 1.0 if step.scale is None else step.scale, step.max_norm or 0.0, step.selection.plan
+    if (kernels := step.selection.only_kernels) and not plan.norm_ranks:
+        step.result = kernels.tables.lists.decide(kernels.selection, scale, max_norm)
+    else:
+        sums = _square_sums(step)
+        step.result = decide(sums, scale, max_norm, plan.norm_ranks.total(sums, plan.group_sizes))
+    step.correction = Correction(step.result.skipped, step.result.factor)
+
+
+def measure_by_shares(step: Step) -> None:
+    """The same for each tensor by itself, when the other gradients do not exist yet."""
+    if (shares := step.shares) is None:
+        return
+    kernels = step.selection.only_kernels
+    if kernels and kernels.tables.runtime.device == shares.sums.device:
+        kernels.tables.lists.decide_each(kernels.selection, shares.scale, shares.limits, shares.sums, shares.correction)
+        step.correction = shares.correction
+    else:
+        step.correction = shares.include(_square_sums(step))
+
+
+def prepare(step: Step) -> None:
+    """Counts the step, and works out each tensor's coefficients."""
+    for backend in step.selection.updates:
+        backend.prepare(step)
+
+
+def measure_layers(step: Step) -> None:
+    """Takes the norms of each weight and of its update, for rules such as LAMB."""
+    parts = [sums for backend in step.selection.updates if (sums := backend.layer_squares(step)) is not None]
+    if parts and step.selection.shard_sum is not None:
+        total = step.selection.shard_sum(functools.reduce(torch.add, (sums.to(parts[0].device) for sums in parts)))
+        for sums in parts:
+            sums.copy_(total)
+
+
+def update(step: Step) -> None:
+    """Loads, widens, applies the rule, narrows and stores."""
+    for backend in step.selection.updates:
+        backend.update(step)
+
+
+def transform(step: Step) -> None:
+    """Lets the optimizer take the slots of its two-stage rules through their stages, a few at a time."""
+    slots = [slot for kind in step.selection.kinds if kind[0].then for slot in kind]
+    if slots:
+        assert step.transform is not None
+        step.transform(sorted(slots, key=lambda slot: slot.index), Stages(step))
+
+
+def mark_changed(step: Step) -> None:
+    """The kernels write behind autograd's back."""
+    torch.autograd.graph.increment_version(step.selection.params)
+
+
+ORDINARY = (point, measure, prepare, measure_layers, update, transform, mark_changed)
+RELEASED = (point, measure_by_shares, prepare, measure_layers, update, transform, mark_changed)
+ONE_PASS = (point, prepare, update)
+
+
+class Stages:
+    """The two kernels of a `TwoStageRule`. Call each once for every slot, with a contiguous tensor by its index.
+
+    That tensor has the shape of this rank's part of the parameter, and the dtype `slot.storage.weight.dtype`.
+    In a skipped step neither kernel writes anything.
+    """
+
+    def __init__(self, step: Step) -> None:
+        self._step, self._plan = step, step.selection.plan
+
+    def write_directions(self, outputs: Mapping[int, Tensor]) -> None:
+        replace(self._step, selection=self._plan.select(outputs), destinations=outputs).run((point, update))
+
+    def apply(self, directions: Mapping[int, Tensor]) -> None:
+        first = self._step
+        correction = first.correction and Correction(first.correction.skipped, None)
+        second = Step(self._plan.second.select(directions), directions, first.hypers, counts=0, correction=correction)
+        second.run(ONE_PASS)
+
+
+Transform = Callable[[list[Slot], Stages], None]
+
+
+def _square_sums(step: Step) -> Tensor:
+    """One for each of the plan's slots, over all shards, and zero for those that are not selected."""
+    selection, parts = step.selection, []
+    for backend in selection.updates:
+        if isinstance(backend, KernelUpdate):
+            parts.append(backend.tables.lists.square_sums(backend.selection))
+        else:
+            grads = {slot.index: (step.sources[slot.index], slot.gradient_scales) for slot in backend.slots}
+            parts.append(square_sums(grads, selection.plan.count, selection.device))
+    total = functools.reduce(torch.add, (part.to(selection.device, scalar_dtype(selection.device)) for part in parts))
+    return total if selection.shard_sum is None else selection.shard_sum(total)

@@ -1,0 +1,72 @@
+"""One parameter's lasting record: its rule, its formats, and where to find its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfstep.ops.formats.gradients import plain_gradient
+from halfstep.ops.formats.storage import Storage
+from halfstep.ops.formats.weights import Output
+from halfstep.ops.rule import Rule, TwoStageRule
+from halfstep.ops.runtimes.base import Runtime
+from halfstep.ops.tensors.sharding import local_part
+
+
+class Stage(NamedTuple):
+    """One pass over a tensor, and so one kernel."""
+
+    rule: Rule
+    storage: Storage
+
+
+def stages_of(rule: Rule, storage: Storage, device: torch.device) -> list[Stage]:
+    if not isinstance(rule, TwoStageRule):
+        return [Stage(rule, storage)]
+    scratch = torch.float64 if storage.weight.dtype == torch.float64 else rule.scratch_dtype(device)
+    return [
+        Stage(rule, replace(storage, weight=Output(scratch), average=None)),
+        Stage(rule.second, replace(storage, gradient=plain_gradient(scratch), moments=())),
+    ]
+
+
+@dataclass(eq=False)
+class Slot:
+    """It looks its state up and never holds it, so that state which a user clears or offloads is really freed."""
+
+    index: int  # among all the optimizer's parameters
+    group: int
+    param: Tensor
+    rule: Rule
+    storage: Storage
+    runtime: Runtime | None  # None for the portable backend
+    state: Callable[[], Mapping[str, Any]]
+    grid: tuple[int, int]  # the lines that blocks must not cross, and their length
+    order: tuple[int, ...] | None = None  # in which to walk the dimensions, if not as they are
+    noise_seed: int = 0
+    noise_offset: int = 0
+    gain: float = 1.0  # a constant factor of the gradient
+    gradient_scales: Tensor | None = None  # where the gradient is held in 8 bits
+    then: Slot | None = None  # the second stage of a `TwoStageRule`
+
+    @property
+    def weight(self) -> Tensor:
+        return self.walked(local_part(self.param))
+
+    @property
+    def has_output(self) -> bool:
+        return isinstance(self.storage.weight, Output)
+
+    def walked(self, tensor: Tensor) -> Tensor:
+        """A tensor of the parameter's shape, with its elements in the order of the walk."""
+        return tensor if self.order is None else tensor.permute(self.order)
+
+    def buffers(self) -> dict[str, Tensor]:
+        """This rank's part of each state tensor that these formats use."""
+        state = self.state()
+        buffers = {key: self.walked(local_part(state[key])) for key in self.storage.tensors(())}
+        return {"step": state["step"], **buffers}
