@@ -13,24 +13,35 @@ import torch
 from peers import Contender, installed, torch_best, torch_fused
 from stream import streaming_loop
 from timing import Step, interleaved, median_ratio
-from workloads import MANY_SMALL, Shapes, gpt2_shapes, parameters
+from workloads import MANY_SMALL, Shapes, gpt2_shapes, parameters, resnet50_shapes, with_idle_tenth
 
 import halfstep
 from halfstep.ops import backends
 from halfstep.optimizers import state_bytes
 
 CLIP = {"max_grad_norm": 1.0}
+INT8 = {"moments": "int8", "weights": "split8"}
+INT4 = {"moments": "int4", "weights": "split8"}
+CONVNET_SETTINGS = {"split16, clipped": CLIP, "int8 moments, split8, clipped": {**CLIP, **INT8}}
 
 
 @dataclass
 class Race:
-    """Speeds are given against the first peer."""
+    """Speeds are given against the first peer, or without one against our first setting."""
 
     dtype: torch.dtype
     peers: dict[str, Contender]
     ours: dict[str, dict[str, Any]]
     optimizer: type[halfstep.FusedOptimizer] = halfstep.AdamW
     shapes: Shapes = field(default_factory=gpt2_shapes)
+    channels_last: bool = False
+    idle_tenth: bool = False
+
+    def parameters(self, device: torch.device) -> list[torch.Tensor]:
+        return parameters(self.shapes, self.dtype, device, self.channels_last)
+
+    def timed(self, step: Step, params: list[torch.Tensor]) -> Step:
+        return with_idle_tenth(step, params) if self.idle_tenth else step
 
 
 RACES = {
@@ -52,10 +63,13 @@ RACES = {
             "split16, clipped": CLIP,
             "split16, scaled and clipped": {**CLIP, "scale": 4.0},
             "fp16 moments, split16, clipped": {**CLIP, "moments": "fp16"},
-            "int8 moments, split8, clipped": {**CLIP, "moments": "int8", "weights": "split8"},
+            "int8 moments, split8, clipped": {**CLIP, **INT8},
+            "int4 moments, split8, clipped": {**CLIP, **INT4},
             "int8 moments, native, clipped": {**CLIP, "moments": "int8", "weights": "native"},
         },
     ),
+    "int4": Race(torch.bfloat16, {}, {"int8 moments, split8": INT8, "int4 moments, split8": INT4}),
+    "average": Race(torch.bfloat16, {}, {"split16": {}, "split16, ema_decay": {"ema_decay": 0.999}}),
     "8bit": Race(
         torch.bfloat16,
         {
@@ -81,28 +95,45 @@ RACES = {
         halfstep.LAMB,
     ),
     "small": Race(torch.float32, {"torch fused AdamW": torch_fused}, {"2,000 x 256": {}}, shapes=MANY_SMALL),
+    "idle": Race(
+        torch.float32,
+        {"torch fused AdamW": torch_fused},
+        {"2,000 x 256, a tenth idle": {}},
+        shapes=MANY_SMALL,
+        idle_tenth=True,
+    ),
+    "convnet": Race(torch.bfloat16, {"torch's best": torch_best}, CONVNET_SETTINGS, shapes=resnet50_shapes()),
+    "channels_last": Race(
+        torch.bfloat16, {"torch's best": torch_best}, CONVNET_SETTINGS, shapes=resnet50_shapes(), channels_last=True
+    ),
 }
+
+
+def peer_step(race: Race, build: Contender, device: torch.device) -> Step:
+    params = race.parameters(device)
+    step = build(params)
+    step()
+    return race.timed(step, params)
 
 
 def our_step(race: Race, options: dict[str, Any], device: torch.device) -> tuple[Step, int]:
     """The step, and the bytes that it reads and writes."""
-    options, params = dict(options), parameters(race.shapes, race.dtype, device)
+    options, params = dict(options), race.parameters(device)
     scale = torch.tensor(options.pop("scale"), device=device) if "scale" in options else None
     optimizer = race.optimizer(params, backend="fused" if device.type in ("cpu", "cuda") else "portable", **options)
     optimizer.prepare()
     grads = sum(param.nbytes for param in params)
     updated = grads + state_bytes(optimizer)
     moved = grads + 2 * updated + grads * bool(optimizer.max_grad_norm)
-    return lambda: optimizer.step(scale=scale), moved + (grads + updated) * (race.optimizer is halfstep.LAMB)
+    moved += (grads + updated) * (race.optimizer is halfstep.LAMB)
+    return race.timed(lambda: optimizer.step(scale=scale), params), moved * 9 // 10 if race.idle_tenth else moved
 
 
 def run(name: str, race: Race, device: torch.device, rounds: int) -> None:
     steps, moved = {}, {}
     for label, build in race.peers.items():
         try:
-            step = build(parameters(race.shapes, race.dtype, device))
-            step()
-            steps[label] = step
+            steps[label] = peer_step(race, build, device)
         except Exception as error:  # a peer may be missing, or may not run on this device
             print(f"{label} is left out: {type(error).__name__}: {str(error).splitlines()[0][:100]}")
     for label, options in race.ours.items():
