@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import re
 import statistics
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
+from peaks import peak_bytes
 from timing import interleaved, median_ratio
 from workloads import gpt2_shapes, parameters
 
@@ -42,19 +40,11 @@ def start_up() -> None:
             print(f"First step with a {label} cache (int8, split8: three kernels): {float(output):.2f} s")
 
 
-def resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def peak_memory(cls: type[halfstep.FusedOptimizer], options: dict[str, Any]) -> None:
     optimizer = cls(parameters(gpt2_shapes(), torch.bfloat16, CPU), backend="fused", **options)
     backend = optimizer.backend  # loads the kernels
-    ctypes.CDLL(None).malloc_trim(0)  # or the state would reuse freed memory that is still resident
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = resident("VmRSS")
-    for _ in range(3):
-        optimizer.step()
-    state, peak = state_bytes(optimizer), resident("VmHWM") - before
+    peak, _ = peak_bytes(lambda: [optimizer.step() for _ in range(3)], CPU)
+    state = state_bytes(optimizer)
     print(f"{cls.__name__} {options} on {backend}: {state / 2**20:.0f} MiB of state, peak {peak / state - 1:+.2%}")
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -35,3 +37,23 @@ def interleaved(steps: Mapping[str, Step], rounds: int, device: torch.device) ->
 
 def median_ratio(numerators: list[float], denominators: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+class Stopwatch:
+    """Marks moments in a device's work without making the host wait for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._marks: list[Any] = []
+
+    def mark(self) -> None:
+        self._marks.append(torch.cuda.Event(enable_timing=True) if self._on_gpu else time.perf_counter())
+        if self._on_gpu:
+            self._marks[-1].record()
+
+    def laps(self) -> list[float]:
+        """The seconds from each mark to the next."""
+        if not self._on_gpu:
+            return [end - start for start, end in itertools.pairwise(self._marks)]
+        self._marks[-1].synchronize()
+        return [start.elapsed_time(end) / 1000 for start, end in itertools.pairwise(self._marks)]
