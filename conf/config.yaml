@@ -11,6 +11,7 @@ defaults:
   - _self_
 
 hydra:
+  output_subdir: null # the trainer writes .hydra/ itself, once it knows that no earlier result would be mislabelled
   job:
     name: train
   # halfstep-train sets HALFSTEP_START_TIME: the same on all ranks, and different for runs that start together.

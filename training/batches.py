@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
+from torch.utils.data import IterableDataset
 
 from halfstep.errors import ConfigError
 from halfstep.training.config import DatasetConfig
+from halfstep.training.shuffling import ComputedOrder
 from halfstep.training.tasks import Samples, Task
 
 
@@ -23,6 +25,15 @@ class Batches:
     def __init__(self, task: Task, config: DatasetConfig, seed: int, device: torch.device) -> None:
         self.train_samples, self.valid_samples = task.load_data()
         for name, samples in (("training", self.train_samples), ("held-out", self.valid_samples)):
+            if isinstance(samples, IterableDataset) or not (
+                isinstance(samples, Sized) and hasattr(samples, "__getitem__")
+            ):
+                raise ConfigError(
+                    f"The {name} samples of the task {type(task).__name__} are a {type(samples).__name__}, which "
+                    "cannot be indexed. The trainer shuffles, splits between ranks and resumes by index, so it needs "
+                    "__len__ and __getitem__, not an IterableDataset. For a corpus larger than memory, write its "
+                    "tokens to files and use task=token_lm."
+                )
             if len(samples) == 0:
                 raise ConfigError(f"The task {type(task).__name__} has no {name} samples.")
         self._task = task
@@ -30,7 +41,7 @@ class Batches:
         self._seed = seed
         self._device = device
         self._epoch = -1
-        self._order = np.empty(0, dtype=np.int64)
+        self._order: np.ndarray | ComputedOrder = np.empty(0, dtype=np.int64)
 
     def train(self, position: int) -> Any:
         """The batch that starts at `position` in the stream."""
@@ -50,7 +61,10 @@ class Batches:
         epoch, offset = divmod(position, len(self.train_samples))
         if epoch != self._epoch:
             self._epoch = epoch
-            self._order = np.random.default_rng([self._seed, epoch]).permutation(len(self.train_samples))
+            if self._task.shuffles_without_memory:
+                self._order = ComputedOrder(len(self.train_samples), self._seed, epoch)
+            else:
+                self._order = np.random.default_rng([self._seed, epoch]).permutation(len(self.train_samples))
         return int(self._order[offset])
 
     def _load(self, samples: Samples, indices: list[int]) -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 
 import numpy as np
 import torch
@@ -32,19 +34,38 @@ def choose_device(config: CommonConfig) -> torch.device:
     return device
 
 
-def move_model(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Casts the parameters only: buffers such as rotary frequencies need their precision."""
-    first_names = {param: name for name, param in model.named_parameters()}
-    aliases = {name: first_names[param] for name, param in model.named_parameters(remove_duplicate=False)}
-    for param in model.parameters():
-        if param.is_floating_point():
-            param.data = param.data.to(dtype)
-    model.to(device)
-    # A move to XLA makes new parameters, one for each use of a tied weight.
-    for name, first_name in aliases.items():
-        if name != first_name:
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, model.get_parameter(first_name))
+def describe_device(device: torch.device) -> str:
+    return f"{device} ({xla_hardware()})" if device.type == "xla" else str(device)
+
+
+def xla_hardware() -> str:
+    """ "TPU" or "CPU". Without libtpu, XLA falls back to the CPU even on a TPU machine."""
+    import torch_xla.runtime
+
+    return str(torch_xla.runtime.device_type())
+
+
+def require_room(size: float, device: torch.device, what: str) -> None:
+    """A GPU that is too small raises an error. A host would hand out the memory, and later kill the process."""
+    if device.type != "cpu" or "SC_PHYS_PAGES" not in getattr(os, "sysconf_names", ()):
+        return
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > total:
+        raise ConfigError(
+            f"{what} would take {size / 2**30:,.1f} GiB, and this machine has {total / 2**30:,.1f} GiB of memory. "
+            "Use a smaller model, smaller formats, or comm=fsdp on several machines."
+        )
+
+
+def return_freed_memory() -> None:
+    """To the system. glibc keeps it otherwise; other C libraries have no such call."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_host or isinstance(error, (MemoryError, torch.OutOfMemoryError))
 
 
 def seed_device(device: torch.device, *key: int) -> None:
@@ -72,7 +93,10 @@ def start_xla() -> torch.device:
     try:
         import torch_xla
     except ImportError as error:
-        raise ConfigError(f"common.tpu=true needs torch-xla ({error}). Install halfstep's `xla` extra.") from None
+        raise ConfigError(
+            f"common.tpu=true needs torch-xla ({error}). Install halfstep's `tpu` extra, or its `xla` extra to try "
+            "XLA on a CPU."
+        ) from None
     return torch_xla.device()
 
 

@@ -24,9 +24,12 @@ from halfstep.training import ranks
 from halfstep.training.assembly import Run, assemble, describe
 from halfstep.training.checkpoint.file import LAST_CHECKPOINT, claim_directory
 from halfstep.training.config import RunConfig, parse_config
+from halfstep.training.devices import is_out_of_memory
 from halfstep.training.loop import Loop
-from halfstep.training.records import Metrics, run_log, write_summary
+from halfstep.training.records import Metrics, run_log
+from halfstep.training.run_directory import RunDirectory
 from halfstep.training.signals import StopRequest
+from halfstep.training.validation import validate
 
 log = logging.getLogger("halfstep")
 
@@ -35,45 +38,60 @@ SWEPT_KEYS = "HALFSTEP_SWEPT_KEYS"
 
 
 def run_job(composed: DictConfig) -> float:
-    """Returns the validation loss. In a sweep, a job that diverges or is refused returns infinity."""
+    """Returns the validation loss. In a sweep, a job that did not train to its end returns infinity."""
     hydra = HydraConfig.get()
     in_sweep = hydra.mode == RunMode.MULTIRUN
-    run_dir = Path(ranks.gather(hydra.runtime.output_dir)[0])
+    directory = RunDirectory(Path(ranks.gather(hydra.runtime.output_dir)[0]), composed)
     swept_keys = [*os.environ.get(SWEPT_KEYS, "").split(), *(hydra.sweeper.get("params") or ())]
-    job = Job(run_dir, str(hydra.sweep.subdir), swept_keys) if in_sweep else Job(run_dir, "", [])
-    with run_log(run_dir):
+    job = Job(directory, str(hydra.sweep.subdir), swept_keys) if in_sweep else Job(directory, "", [])
+    with run_log(directory.path):
         try:
             job.train(composed)
-        except (ConfigError, KernelError) as error:
-            job.end("refused", str(error))
-        except FloatingPointError as error:
-            job.end("diverged", str(error))
-        except OSError as error:
-            job.end("interrupted", f"{error}. The last good checkpoint, if there was one, is intact.")
         except KeyboardInterrupt:
             job.end("interrupted", "Stopped at once, without saving.")
             raise
         except Exception as error:
-            job.end("interrupted", f"{type(error).__name__}: {error}")
-            if in_sweep and ranks.count() > 1:
-                # Hydra would start the next job on this rank, while the others wait for it in this one.
-                raise SystemExit(traceback.format_exc()) from None
-            raise
+            ending = _ending_for(error)
+            job.end(*ending or ("interrupted", f"{type(error).__name__}: {error}"))
+            if ranks.is_alone_with(error):
+                # The others wait for this rank in a collective. Only its exit ends that, so Hydra must not go on.
+                if ending is None or ranks.rank() > 0:
+                    ranks.say(f"{ending[0].capitalize()}: {ending[1]}" if ending else traceback.format_exc())
+                raise SystemExit(1) from None
+            if ending is None:
+                raise
+        ranks.gather(None)  # torchrun kills rank 0 as soon as another one fails, so it must have had its say
     if job.signal is not None:
         raise SystemExit(128 + job.signal)
-    if job.status == "finished":
+    if job.status == "finished" or (job.status == "validated" and not in_sweep):
         return float(job.summary()["valid_loss"])
     if in_sweep and job.status != "interrupted":
         return math.inf  # Optuna would take NaN for a broken trial, and end the sweep
     raise SystemExit(1)
 
 
+def _ending_for(error: Exception) -> tuple[str, str] | None:
+    """The status and the reason. None for a bug, which deserves its traceback."""
+    if isinstance(error, (ConfigError, KernelError)):
+        return "refused", str(error)
+    if is_out_of_memory(error):
+        return "refused", (
+            f"Out of memory ({str(error).strip() or 'on the host'}). Lower dataset.batch_size and raise "
+            "optimization.update_freq, or try common.checkpoint_activations=true, smaller formats or comm=fsdp."
+        )
+    if isinstance(error, FloatingPointError):
+        return "diverged", str(error)
+    if isinstance(error, OSError):
+        return "interrupted", f"{error}. The last good checkpoint, if there was one, is intact."
+    return None
+
+
 class Job:
-    def __init__(self, run_dir: Path, sweep_subdir: str, swept_keys: list[str]) -> None:
+    def __init__(self, directory: RunDirectory, sweep_subdir: str, swept_keys: list[str]) -> None:
         self.status = "interrupted"
         self.signal: Signals | None = None
         self._reason: str | None = "Still running, or killed."
-        self._run_dir = run_dir
+        self._directory = directory
         self._sweep_subdir = sweep_subdir
         self._swept_keys = swept_keys
         self._run: Run | None = None
@@ -86,60 +104,86 @@ class Job:
                 checkpoint = self._save_dir(config) / LAST_CHECKPOINT
                 if ranks.rank() == 0 and not config.checkpoint.no_save:
                     stack.enter_context(claim_directory(checkpoint.parent))
-                write_summary(self._run_dir, self.summary())
+                self._directory.write_summary(self.summary())
             _require_same_settings(config)
 
             self._run = run = assemble(config, checkpoint, self._swept_keys)
             describe(run)
-            progress = run.state.progress
-            with ranks.failing_together():
-                write_summary(self._run_dir, self.summary())
-                metrics = Metrics(
-                    self._run_dir, config.common, progress.steps, progress.updates, config.optimization.max_update
-                )
-            with closing(metrics), StopRequest() as stop:
+            if run.state.is_complete:
+                self._only_validate(run)
+                return
+            with closing(self._open_records(run)) as metrics, StopRequest() as stop:
                 Loop(run, metrics, checkpoint, stop).train()
                 # One that came during the last save must still end a sweep.
                 self.signal = next(filter(None, ranks.gather(stop.signal)), None)
 
-        if self.signal is None or progress.updates >= config.optimization.max_update:
+        if self.signal is None or run.state.is_complete:
             self.end("finished", None)
             return
         advice = "" if config.checkpoint.no_save else f" To resume, add checkpoint.save_dir={self._resume_dir(config)}"
-        self.end("interrupted", f"Stopped by {self.signal.name} at update {progress.updates}.{advice}")
+        self.end("interrupted", f"Stopped by {self.signal.name} at update {run.state.progress.updates}.{advice}")
 
     def end(self, status: str, reason: str | None) -> None:
         self.status, self._reason = status, reason
         summary = self.summary()
         if status == "finished":
-            write_summary(self._run_dir, summary)
+            with ranks.failing_together():
+                self._directory.write_summary(summary)
             log.info(
                 "Finished %(updates)d updates, %(skipped)d skipped: validation loss %(valid_loss).4f, "
                 "%(bytes_per_param).2f bytes per parameter, %(step_time_ms).1f ms per step",
                 summary,
             )
-            log.info("Results are in %s", self._run_dir)
+            log.info("Results are in %s", self._directory.path)
         else:
             log.error("%s: %s", status.capitalize(), reason)
             with suppress(OSError):  # the disk may be the reason
-                write_summary(self._run_dir, summary)
+                self._directory.write_summary(summary)
+        if self._directory.earlier_status is not None:
+            log.info("The records in %s are still those of the earlier run", self._directory.path)
 
     def summary(self) -> dict[str, Any]:
         state = self._run.state if self._run else None
+        optional = {"valid_loss_averaged": state.valid_loss_averaged, "changed": state.history} if state else {}
         return {
             "status": self.status,
             "reason": self._reason,
             "valid_loss": state.progress.valid_loss if state else None,
             "updates": state.progress.updates if state else 0,
             "skipped": state.progress.skipped if state else 0,
-            "backend": state.updater.backend if state else None,
+            "backend": state.updater.driver.backend if state else None,
             "bytes_per_param": state.updater.bytes_per_param() if state else None,
             "step_time_ms": state.progress.step_time_ms if state else None,
+            **{key: value for key, value in optional.items() if value not in (None, [])},
         }
+
+    def _open_records(self, run: Run) -> Metrics:
+        config, progress = run.state.config, run.state.progress
+        with ranks.failing_together():
+            metrics = Metrics(self._directory.path, config.common, config.optimization.max_update)
+            self._directory.take_over()
+            self._directory.write_summary(self.summary())
+            metrics.start(progress.steps, progress.updates)
+        return metrics
+
+    def _only_validate(self, run: Run) -> None:
+        """The checkpoint has all the updates that were asked for, so its loss belongs to its own settings."""
+        loss = validate(run)["valid_loss"]
+        if run.state.changes:
+            self.end(
+                "validated",
+                f"Nothing was trained. The checkpoint, whose validation loss is {loss:.4f}, is already at update "
+                f"{run.state.progress.updates}, and was trained with other settings: {'; '.join(run.state.changes)}. "
+                "To train with these, use a new folder or raise optimization.max_update.",
+            )
+            return
+        if self._directory.earlier_status != "finished":
+            self._open_records(run).close()
+        self.end("finished", None)
 
     def _save_dir(self, config: RunConfig) -> Path:
         if config.checkpoint.save_dir is None:
-            return self._run_dir
+            return self._directory.path
         return Path(os.path.abspath(Path(config.checkpoint.save_dir).expanduser())) / self._sweep_subdir
 
     def _resume_dir(self, config: RunConfig) -> str:
@@ -150,11 +194,12 @@ class Job:
 def _require_same_settings(config: RunConfig) -> None:
     shared = {key: value for key, value in vars(config).items() if key not in ("common", "checkpoint", "task")}
     shared.update(seed=config.common.seed, log_interval=config.common.log_interval)
-    shared.update(no_save=config.checkpoint.no_save, save_interval_updates=config.checkpoint.save_interval_updates)
+    shared.update({key: vars(config.checkpoint)[key] for key in ("no_save", "save_interval_updates", "sharded")})
     for rank, theirs in enumerate(everyone := ranks.gather(shared)):
         for key, value in theirs.items():
             if value != everyone[0][key]:
-                raise ConfigError(
+                message = (
                     f"Ranks 0 and {rank} differ in {key}: {everyone[0][key]} and {value}. "
                     "Give every node the same command, and a random sweeper a seed."
                 )
+                raise ranks.on_every_rank(ConfigError(message))

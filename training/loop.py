@@ -7,7 +7,6 @@ the next update at which to log, validate or save. Only then does the host learn
 from __future__ import annotations
 
 import logging
-import math
 import statistics
 import time
 from contextlib import nullcontext
@@ -26,10 +25,13 @@ from halfstep.training.devices import launch_pending, seed_device
 from halfstep.training.records import Metrics
 from halfstep.training.schedules import UpcomingRates
 from halfstep.training.signals import StopRequest
+from halfstep.training.validation import validate
 
 log = logging.getLogger("halfstep")
 
 _MEASURES = ("loss", "lr", "grad_norm", "loss_scale", "skipped", "underflow")
+# A window's rates and measures are all held at once, so a huge log interval must not make a huge window.
+_LONGEST_WINDOW = 10_000
 
 
 @dataclass
@@ -54,9 +56,7 @@ class Loop:
     def train(self) -> None:
         """Runs to the last update, or to a stop request. Raises `FloatingPointError` if the run diverges."""
         config, progress = self._config, self._state.progress
-        if progress.updates >= config.optimization.max_update:
-            self._validate()
-        while progress.updates < config.optimization.max_update:
+        while not self._state.is_complete:
             updates_before = progress.updates
             windows = ranks.gather(self._run_window())
             rows = self._count(windows)
@@ -65,15 +65,17 @@ class Loop:
             advanced = failure is None and progress.updates > updates_before
             try:
                 if advanced and self._is_due(config.dataset.validate_interval_updates):
-                    rows[-1]["valid_loss"] = self._validate()
+                    rows[-1].update(validate(self._run))
             except FloatingPointError as error:
                 failure = str(error)
             with ranks.failing_together():
                 self._metrics.write(rows, progress.updates)
             if failure is not None:
-                raise FloatingPointError(failure)
+                raise ranks.on_every_rank(FloatingPointError(failure))
             if "valid_loss" in rows[-1]:
-                log.info("update %d: validation loss %.4f", progress.updates, progress.valid_loss)
+                averaged = rows[-1].get("valid_loss_averaged")
+                note = "" if averaged is None else f", {averaged:.4f} with the averaged weights"
+                log.info("update %d: validation loss %.4f%s", progress.updates, progress.valid_loss, note)
             due = signal is not None or (advanced and self._is_due(config.checkpoint.save_interval_updates))
             if due and not config.checkpoint.no_save:
                 self._state.save(self._checkpoint)
@@ -92,13 +94,19 @@ class Loop:
             config.checkpoint.save_interval_updates,
             config.optimization.max_update,
         )
-        return min(interval - updates % interval for interval in intervals if interval > 0)
+        return min(_LONGEST_WINDOW, *(interval - updates % interval for interval in intervals if interval > 0))
 
     def _run_window(self) -> _Window:
         started, length = time.perf_counter(), self._window_length()
         # The queue's length is fixed, so that XLA sees the same graph in every window.
-        queue_length = min(self._config.common.log_interval, self._config.optimization.max_update)
-        rates = UpcomingRates(self._run.lr_of, self._state.progress.updates + 1, queue_length, self._run.device)
+        queue_length = min(self._config.common.log_interval, self._config.optimization.max_update, _LONGEST_WINDOW)
+        last = self._config.optimization.max_update  # a schedule need not be defined past it
+        rates = UpcomingRates(
+            lambda update: self._run.lr_of(min(update, last)),
+            self._state.progress.updates + 1,
+            queue_length,
+            self._run.device,
+        )
         pending: list[Tensor] = []
         overflow_error = None
         while len(pending) < length:
@@ -122,25 +130,30 @@ class Loop:
         """Returns the step's `_MEASURES`, on the device."""
         run, state, config = self._run, self._state, self._config
         count = config.optimization.update_freq
-        losses = []
+        losses, lr = [], rates.current
+        state.updater.set_lr(lr)  # under gradients=release, the backward pass applies the update
         for index in range(count):
             position = state.progress.samples + (index * ranks.count() + ranks.rank()) * config.dataset.batch_size
             seed_device(run.device, config.common.seed, position + 1)
             batch = run.batches.train(position)
-            with state.strategy.accumulating() if index < count - 1 else nullcontext(), run.precision.matmuls():
+            is_last = index == count - 1
+            if is_last:
+                state.updater.sums.hand_back()
+            with nullcontext() if is_last else state.strategy.accumulating(), run.precision.matmuls():
                 with run.precision.autocast():
                     loss = state.task.loss(run.module, batch)
                 state.updater.scaler.scale(loss).backward()
+            if not is_last:
+                state.updater.sums.take()
             losses.append(loss.detach().float())
         state.progress.samples += global_batch(config)
 
         undivided = state.strategy.reduce(count)
-        underflow = [state.updater.underflow_share()] if measures_underflow else []
-        lr = rates.current
-        update = state.updater.step(lr, undivided)
+        underflow = state.updater.underflow_share() if measures_underflow else None
+        update = state.updater.step(undivided)
         rates.advance(unless=None if state.strategy.ranks_differ else update.skipped)
-        measures = [torch.stack(losses).mean(), lr, update.grad_norm, update.loss_scale, update.skipped, *underflow]
-        return torch.stack([measure.to(run.device, torch.float32) for measure in measures])
+        measures = [torch.stack(losses).mean(), lr, update.grad_norm, update.loss_scale, update.skipped, underflow]
+        return torch.stack([measure.to(run.device, torch.float32) for measure in measures if measure is not None])
 
     def _count(self, windows: list[_Window]) -> list[dict[str, Any]]:
         """Advances the progress, and returns a row for each step: rank 0's, with the mean loss of all ranks."""
@@ -153,34 +166,10 @@ class Loop:
             rows[-1].update(loss=loss, skipped=skipped)
             progress.skipped += skipped
             progress.updates += self._state.strategy.ranks_differ or not skipped
-        progress.valid_loss = None
+        progress.valid_loss = self._state.valid_loss_averaged = None
         # The first window also pays for warming up.
         progress.step_time_ms = statistics.median(self._step_times_ms[1:][-100:] or self._step_times_ms)
         return rows
-
-    @torch.no_grad()
-    def _validate(self) -> float:
-        run, state = self._run, self._state
-        losses: list[tuple[Tensor, int]] = []
-        state.model.eval()
-        # Where ranks differ, the result is that of rank 0's weights, which are the ones a checkpoint offers.
-        rank, count = (0, 1) if state.strategy.ranks_differ else (ranks.rank(), ranks.count())
-        if rank == ranks.rank():
-            for batch, weight in run.batches.valid(rank, count):
-                with run.precision.matmuls(), run.precision.autocast():
-                    losses.append((state.task.loss(state.model, batch).float(), weight))
-                launch_pending(run.device)
-        state.model.train()
-        state.strategy.after_validation()
-        own = [(float(loss.cpu()), weight) for loss, weight in losses if weight]
-        weighted = [pair for pairs in ranks.gather(own) for pair in pairs]
-        mean = sum(loss * weight for loss, weight in weighted) / sum(weight for _, weight in weighted)
-        if not math.isfinite(mean):
-            raise FloatingPointError(
-                f"The validation loss is {mean} at update {state.progress.updates}. Try a lower optimization.lr."
-            )
-        state.progress.valid_loss = mean
-        return mean
 
 
 def _shortest(value: float) -> float:

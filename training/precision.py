@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,11 +12,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfstep.training.config import PrecisionConfig
 
-aten = torch.ops.aten
-_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
-_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
+# By name, because some are private to torch. One that torch drops or renames just runs in 16 bits, more slowly.
+_ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"
+_ATTENTION_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
+_PRODUCTS = {f"aten.{name}.{form}" for name in ("mm", "addmm", "bmm", "baddbmm") for form in ("default", "out")}
 _WIDENED = {*_PRODUCTS, _ATTENTION, _ATTENTION_BACKWARD}
+
+
+@functools.cache
+def _name_of(operator: Callable[..., Any]) -> str:
+    return str(operator)
 
 
 class WidenedMatmuls(TorchDispatchMode):
@@ -28,16 +34,25 @@ class WidenedMatmuls(TorchDispatchMode):
         super().__init__()
         self._dtype = dtype
 
-    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func not in _WIDENED or args[0].dtype != self._dtype:
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise torch.compile would fall back to eager mode. Compiled code still calls the products here."""
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, _name_of(func)
+        if name not in _WIDENED or args[0].dtype != self._dtype:
             return func(*args, **kwargs)
-        result = func(*map(self._widen, args), **{key: self._widen(value) for key, value in kwargs.items()})
-        if func is _ATTENTION:
+        options = {key: self._widen(value) for key, value in kwargs.items() if key != "out"}
+        result = func.overloadpacket.default(*map(self._widen, args), **options)
+        if name == _ATTENTION:
             output, log_sum_exp = result  # the second is fp32 for any input
             return output.to(self._dtype), log_sum_exp
-        if func is _ATTENTION_BACKWARD:
+        if name == _ATTENTION_BACKWARD:
             return tuple(grad.to(self._dtype) for grad in result)
+        if "out" in kwargs:
+            out = kwargs["out"]
+            return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         return result.to(self._dtype)
 
     def _widen(self, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a run tells its user: the console, the log file, metrics.jsonl, TensorBoard and summary.json."""
+"""What a run tells its user: the console, the log file, metrics.jsonl and TensorBoard."""
 
 from __future__ import annotations
 
@@ -16,12 +16,10 @@ from tqdm import tqdm
 
 from halfstep.errors import ConfigError
 from halfstep.training import ranks
-from halfstep.training.checkpoint.file import write_atomically
 from halfstep.training.config import CommonConfig
+from halfstep.training.metrics_file import METRICS, drop_rows_after
 
 log = logging.getLogger("halfstep")
-
-_SUMMARY_VERSION = 1
 
 
 class _AboveTheBar(logging.Handler):
@@ -61,31 +59,33 @@ def run_log(run_dir: Path) -> Iterator[None]:
                 handler.close()
 
 
-def write_summary(run_dir: Path, summary: dict[str, Any]) -> None:
-    if ranks.rank() == 0:
-        text = json.dumps({"format_version": _SUMMARY_VERSION, **_json_safe(summary)}, indent=2) + "\n"
-        write_atomically(run_dir / "summary.json", lambda stream: stream.write(text.encode()))
-
-
 class Metrics:
     """Takes one row per step. Only rank 0 writes and draws."""
 
-    def __init__(self, run_dir: Path, config: CommonConfig, steps: int, updates: int, max_update: int) -> None:
-        self._path = run_dir / "metrics.jsonl"
+    def __init__(self, run_dir: Path, config: CommonConfig, max_update: int) -> None:
+        """Refuses what cannot work, and touches no file before `start`."""
+        self._path = run_dir / METRICS
         self._active = ranks.rank() == 0
-        self._board = _open_tensorboard(run_dir, updates) if config.tensorboard and self._active else None
+        self._board_class = _import_tensorboard() if config.tensorboard and self._active else None
+        # None hides the bar where stderr is no terminal; plain lines then take its place.
+        self._hide_bar = True if config.no_progress_bar or not self._active else None
+        self._max_update = max_update
+
+    def start(self, steps: int, updates: int) -> None:
         if self._active:
-            _drop_rows_after(self._path, steps)
-        # `disable=None` hides the bar where stderr is no terminal; plain lines then take its place.
-        hidden = True if config.no_progress_bar or not self._active else None
-        self._bar = tqdm(total=max_update, initial=updates, unit="update", disable=hidden, dynamic_ncols=True)
+            drop_rows_after(self._path, steps)
+        folder = str(self._path.with_name("tensorboard"))
+        self._board = self._board_class(folder, purge_step=updates + 1) if self._board_class else None
+        self._bar = tqdm(
+            total=self._max_update, initial=updates, unit="update", disable=self._hide_bar, dynamic_ncols=True
+        )
 
     def write(self, rows: list[dict[str, Any]], updates: int) -> None:
         if not self._active:
             return
         try:
             with self._path.open("a", encoding="utf-8") as stream:
-                stream.writelines(json.dumps(_json_safe(row)) + "\n" for row in rows)
+                stream.writelines(json.dumps(json_safe(row)) + "\n" for row in rows)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self._path)) from None
         if self._board is not None:
@@ -116,27 +116,14 @@ class Metrics:
             self._bar.update(updates - self._bar.n)
 
 
-def _open_tensorboard(run_dir: Path, updates: int) -> Any:
+def _import_tensorboard() -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
         raise ConfigError("common.tensorboard=true needs TensorBoard: pip install tensorboard") from None
-    return SummaryWriter(str(run_dir / "tensorboard"), purge_step=updates + 1)
+    return SummaryWriter
 
 
-def _drop_rows_after(path: Path, steps: int) -> None:
-    """A killed run may have logged steps, or half a line, that its checkpoint lacks. They are about to run again."""
-    path.touch()
-    with path.open("rb+") as stream:
-        kept = 0
-        with suppress(ValueError, KeyError, TypeError):
-            for line in stream:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > steps:
-                    break
-                kept += len(line)
-        stream.truncate(kept)
-
-
-def _json_safe(row: dict[str, Any]) -> dict[str, Any]:
+def json_safe(row: dict[str, Any]) -> dict[str, Any]:
     """JSON has no NaN or infinity."""
     return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}

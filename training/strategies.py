@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -13,19 +13,22 @@ from torch.optim import Optimizer
 
 from halfstep.comm.bmuf import BMUF
 from halfstep.comm.ddp import register_16bit_hook
+from halfstep.comm.flat import flat_collective
 from halfstep.comm.reducer import GradReducer
 from halfstep.errors import ConfigError, describe_unknown
 from halfstep.optimizers.common.options import FLOAT_NAMES
 from halfstep.registry import Config, Registry
 from halfstep.training import ranks
-from halfstep.training.config import require_at_least
+from halfstep.training.devices import return_freed_memory
+from halfstep.training.keys import check_ranges, key
 
 
 @dataclass
 class WireConfig(Config):
-    dtype: str | None = None  # null sends gradients as they are
+    dtype: str | None = key(None, "The dtype in which gradients travel: `fp32`, `bf16` or `fp16`. Null keeps theirs")
 
     def __post_init__(self) -> None:
+        check_ranges("comm", self)
         if self.dtype is not None and self.dtype not in FLOAT_NAMES:
             raise ConfigError(describe_unknown("comm.dtype", self.dtype, ["null", *FLOAT_NAMES]))
 
@@ -35,26 +38,22 @@ class WireConfig(Config):
 
 @dataclass
 class BucketConfig(WireConfig):
-    bucket_cap_mb: float = 25.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_at_least(0, "comm", bucket_cap_mb=self.bucket_cap_mb)
+    bucket_cap_mb: float = key(25.0, "The size of one bucket of gradients, in MiB", 0)
 
 
 @dataclass
 class DDPConfig(BucketConfig):
-    find_unused_parameters: bool = False
+    find_unused_parameters: bool = key(False, "Allows parameters that get no gradient in some steps")
 
 
 @dataclass
 class BMUFConfig(Config):
-    global_sync_iter: int = 50
-    warmup_iterations: int = 500
-    block_momentum: float = 0.875
-    block_lr: float = 1.0
-    use_nbm: bool = False
-    average_sync: bool = False
+    global_sync_iter: int = key(50, "Steps between two merges of the ranks' weights")
+    warmup_iterations: int = key(500, "Steps after which rank 0's weights are copied to all, and merging starts")
+    block_momentum: float = key(0.875, "The momentum of the merged change")
+    block_lr: float = key(1.0, "The learning rate of the merged change")
+    use_nbm: bool = key(False, "Uses Nesterov's form of that momentum")
+    average_sync: bool = key(False, "Also averages the optimizer's moments at each merge")
 
 
 STRATEGIES: Registry[Config] = Registry("comm", Config)
@@ -65,12 +64,24 @@ class Strategy:
 
     #: Whether ranks hold different weights, and so skip steps and save state separately.
     ranks_differ = False
+    #: Whether each rank holds only a part of each parameter.
+    shards = False
+    #: Whether ranks average `.grad` after the optimizer's backward hooks have run, so that those must leave it be.
+    reduces_grad = False
+    #: Whether a 16-bit parameter's `.grad` may be fp32.
+    allows_wide_grad = True
 
     def __init__(self, **options: Any) -> None:
         self.options = options
 
+    def before_cast(self, model: nn.Module) -> None:
+        pass
+
+    def shard(self, model: nn.Module, layers: list[nn.Module], device: torch.device) -> None:
+        """Called before the model moves to the device. It may replace the model's parameters."""
+
     def wrap(self, model: nn.Module, device: torch.device) -> nn.Module:
-        """The module to train through. It may replace the model's parameters."""
+        """The module to train through."""
         return model
 
     def attach(self, optimizer: Optimizer) -> None:
@@ -104,6 +115,8 @@ def build_strategy(config: dict[str, Any]) -> Strategy:
 
 @STRATEGIES.register("flat", BucketConfig)
 class FlatStrategy(Strategy):
+    reduces_grad = True
+
     def wrap(self, model: nn.Module, device: torch.device) -> nn.Module:
         self._reducer = GradReducer([param for param in model.parameters() if param.requires_grad], **self.options)
         return model
@@ -115,11 +128,21 @@ class FlatStrategy(Strategy):
 
 @STRATEGIES.register("ddp", DDPConfig)
 class DDPStrategy(Strategy):
+    reduces_grad = True
+    allows_wide_grad = False
+
+    @torch.no_grad()
+    def before_cast(self, model: nn.Module) -> None:
+        # DDP will copy rank 0's weights to all, but not the low bits that the cast sets aside.
+        weights = [param.detach() for param in model.parameters() if param.requires_grad and not param.is_meta]
+        flat_collective(weights, lambda flat: torch.distributed.broadcast(flat, src=0))
+
     def wrap(self, model: nn.Module, device: torch.device) -> nn.Module:
         options = dict(self.options)
         dtype = options.pop("dtype")
         if dtype == torch.float32 and any(param.dtype != dtype for param in model.parameters()):
-            raise ConfigError("comm=ddp cannot send 16-bit gradients as fp32. Use comm=flat, or comm.dtype=null.")
+            message = "comm=ddp cannot send 16-bit gradients as fp32. Use comm=flat, or comm.dtype=null."
+            raise ranks.on_every_rank(ConfigError(message))
         self._module = nn.parallel.DistributedDataParallel(model, **options)
         if dtype not in (None, torch.float32):
             register_16bit_hook(self._module, dtype)
@@ -131,12 +154,15 @@ class DDPStrategy(Strategy):
 
 @STRATEGIES.register("fsdp", WireConfig)
 class FSDPStrategy(Strategy):
-    """Shards each member of the model's outermost ModuleLists, which are its layers, and then the rest.
+    """Shards each of the model's layers, and then the rest. Only one of them is ever whole on the device.
 
     Each batch is reduced at once, because gradients held back for accumulation would not be sharded.
     """
 
-    def wrap(self, model: nn.Module, device: torch.device) -> nn.Module:
+    shards = True
+    allows_wide_grad = False
+
+    def shard(self, model: nn.Module, layers: list[nn.Module], device: torch.device) -> None:
         # Imported here because it adds half a second to every start.
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -144,7 +170,16 @@ class FSDPStrategy(Strategy):
         assert torch.distributed.group.WORLD is not None
         mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, device.type)
         policy = MixedPrecisionPolicy(reduce_dtype=self.options["dtype"])
-        self._units = [fully_shard(unit, mesh=mesh, mp_policy=policy) for unit in [*_layers_of(model), model]]
+        units = dict.fromkeys([*_fp32_islands(model), *layers, model])
+        self._units = [fully_shard(unit, mesh=mesh, mp_policy=policy) for unit in _inner_first(model, units)]
+
+    def wrap(self, model: nn.Module, device: torch.device) -> nn.Module:
+        if device.type == "cpu":
+            # Gathered layers come and go, and the holes that they leave in the heap would outweigh the shards.
+            for unit in self._units:
+                unit.register_forward_hook(lambda *_: return_freed_memory())
+                for param in [param for param in unit.parameters() if param.requires_grad][:1]:
+                    param.register_post_accumulate_grad_hook(lambda _: return_freed_memory())
         return model
 
     def after_validation(self) -> None:
@@ -170,9 +205,27 @@ class BMUFStrategy(Strategy):
         self._bmuf.load_state_dict(state_dict)
 
 
-def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        if isinstance(module, nn.ModuleList) and not isinstance(child, (nn.ModuleList, nn.ModuleDict)):
-            yield child
-        else:
-            yield from _layers_of(child)
+def _fp32_islands(model: nn.Module) -> list[nn.Module]:
+    """The modules that stay in fp32 in a 16-bit model. FSDP wants one dtype in a unit, so each is its own."""
+    if not any(param.itemsize < 4 for param in model.parameters() if param.requires_grad):
+        return []
+    islands = []
+    for prefix, module in model.named_modules():
+        wide = [n for n, p in module.named_parameters(prefix, recurse=False) if p.requires_grad and p.itemsize >= 4]
+        if not wide:
+            continue
+        # A unit is gathered when it is called, which a ParameterList never is.
+        is_called = not isinstance(module, (nn.ParameterList, nn.ParameterDict))
+        if not is_called or any(p.requires_grad and p.itemsize < 4 for p in module.parameters()):
+            message = (
+                f"comm=fsdp cannot keep {wide[0]} in fp32, because it does not belong to a module that is all fp32. "
+                "Keep the whole module in fp32, or give the parameter a module of its own."
+            )
+            raise ranks.on_every_rank(ConfigError(message))
+        islands.append(module)
+    return islands
+
+
+def _inner_first(model: nn.Module, units: Iterable[nn.Module]) -> list[nn.Module]:
+    depths = {module: name.count(".") + bool(name) for name, module in model.named_modules()}
+    return sorted(units, key=lambda unit: -depths[unit])

@@ -1,7 +1,9 @@
-"""Turns accumulated gradients into one update, whatever the optimizer can do by itself."""
+"""Builds a run's optimizer and scaler, and turns accumulated gradients into one update."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +13,13 @@ from torch.optim import Optimizer
 
 from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import local_part
-from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, build_optimizer, state_bytes
-from halfstep.scalers import MasterWeights, build_scaler
-from halfstep.training.config import RunConfig
+from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, build_optimizer
+from halfstep.scalers import build_scaler
+from halfstep.training.accumulation import GradientSums
+from halfstep.training.config import MANY_BATCHES, RunConfig
+from halfstep.training.drivers import Driver, FusedDriver, MastersDriver, PlainDriver
+from halfstep.training.param_groups import check_options, describe_groups, plan_groups
+from halfstep.training.strategies import Strategy
 
 
 @dataclass(frozen=True)
@@ -26,92 +32,82 @@ class Update:
 
 
 class Updater:
-    """The run's optimizer and scaler. By default, an optimizer that is not fused gets `MasterWeights`."""
+    """By default, an optimizer that is not fused gets `MasterWeights`."""
 
-    def __init__(self, model: nn.Module, config: RunConfig, device: torch.device) -> None:
-        named = [(name, param) for name, param in model.named_parameters() if param.requires_grad]
-        self.params = dict(named)
+    def __init__(self, model: nn.Module, config: RunConfig, device: torch.device, strategy: Strategy) -> None:
+        optimization = config.optimization
+        self.params = {name: param for name, param in model.named_parameters() if param.requires_grad}
         entry, settings = OPTIMIZERS.resolve(config.optimizer)
-        self.rule = entry.cls.__name__
-        self.scaler = build_scaler(config.scaler)
-        self._configured_keys = {*settings.keywords(), "max_grad_norm"}
-        self._clip_outside: float | None = None
-        lr, clip_norm = config.optimization.lr_by_epoch()[0], config.optimization.clip_norm
-
         if getattr(settings, "lr", None) != getattr(entry.dataclass, "lr", None):
             raise ConfigError("optimizer.lr has no effect. A run sets this as optimization.lr.")
+        self.rule = entry.cls.__name__
+        self.scaler = build_scaler(config.scaler)
+        # Each group's rate is later scaled from this one, so it must not be zero.
+        lr = next(filter(None, optimization.lr_by_epoch()), 1.0)
+        groups = plan_groups(model, optimization, lr)
+        #: The keys of a group that this run's settings decide, whatever a checkpoint says.
+        self.configured_keys = {*settings.keywords(), "max_grad_norm", "name", *(k for group in groups for k in group)}
 
-        self.optimizer: Optimizer
+        options: dict[str, Any] = {"lr": lr}
+        kind: type[FusedDriver | MastersDriver | PlainDriver]
         if issubclass(entry.cls, FusedOptimizer):
-            options: dict[str, Any] = {} if clip_norm is None else {"max_grad_norm": clip_norm}
+            kind, options["seed"] = FusedDriver, config.common.seed
             if device.type == "xla" and config.optimizer.get("backend") == "auto":
                 options["backend"] = "portable"
-            self.optimizer = _build(config.optimizer, named, lr=lr, seed=config.common.seed, **options)
-        elif config.optimization.master_weights:
-            self.optimizer = MasterWeights(
-                named, lambda groups: _build(config.optimizer, groups, lr=lr), max_grad_norm=clip_norm
-            )
         else:
-            self.optimizer = _build(config.optimizer, list(self.params.values()), lr=lr)
-            self._clip_outside = clip_norm
-        self.is_fused = isinstance(self.optimizer, FusedOptimizer)
-        if isinstance(self.optimizer, FusedOptimizer):
-            self.optimizer.prepare()
+            kind = MastersDriver if optimization.master_weights else PlainDriver
+        build = functools.partial(_build, config.optimizer, **options)
+        self.driver: Driver = kind(build, groups or list(self.params.items()), optimization.clip_norm)
+        self.optimizer = self.driver.optimizer
+        check_options(optimization, self.optimizer)
+        self._lr_scales = [float(group.get("lr", lr)) / lr for group in self.optimizer.param_groups]
+
+        exact, self._batches = optimization.exact_accumulation, optimization.update_freq
+        exact = self._batches >= MANY_BATCHES if exact is None else exact and self._batches > 1
+        self.sums = GradientSums(param for param in self.params.values() if exact and param.itemsize < 4)
+
+    def describe(self) -> Iterator[str]:
+        yield from describe_groups(self.optimizer, self._lr_scales)
+        if self.sums.params:
+            yield (
+                f"Summing the gradients of {self._batches} batches in fp32, because a 16-bit sum would drift. "
+                "optimization.exact_accumulation=false saves that memory"
+            )
 
     @property
-    def backend(self) -> str:
-        if isinstance(self.optimizer, FusedOptimizer):
-            return self.optimizer.backend
-        return "torch+masters" if isinstance(self.optimizer, MasterWeights) else "torch"
+    def local_size(self) -> int:
+        return sum(local_part(param).numel() for param in self.params.values())
 
     def bytes_per_param(self) -> float:
-        """Weight, gradient and state. An optimizer that is not fused has no state to count before its first step."""
-        if isinstance(self.optimizer, (FusedOptimizer, MasterWeights)):
-            return self.optimizer.bytes_per_param()
-        parts = [local_part(param) for param in self.params.values()]
-        return (2 * sum(part.nbytes for part in parts) + state_bytes(self.optimizer)) / sum(map(torch.numel, parts))
+        return self.driver.bytes_per_param() + self.sums.nbytes / max(self.local_size, 1)
 
-    def step(self, lr: Tensor, batches: int) -> Update:
+    def set_lr(self, lr: Tensor) -> None:
+        rate = lr if self.driver.is_fused else float(lr)
+        scaled = {scale: rate if scale == 1 else rate * scale for scale in set(self._lr_scales)}
+        # A group that the optimizer has added since follows the schedule.
+        for number, group in enumerate(self.optimizer.param_groups):
+            group["lr"] = scaled[self._lr_scales[number]] if number < len(self._lr_scales) else rate
+
+    def step(self, batches: int) -> Update:
         """The caller then calls `scaler.update()`, which may raise."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr if self.is_fused else float(lr)
-        scale, unclipped_norm = self.scaler.scale_tensor, None
-        if self._clip_outside:
-            self.scaler.unscale_(self.optimizer)
-            unclipped_norm = nn.utils.clip_grad_norm_(self.params.values(), self._clip_outside * batches)
+        scale, unclipped_norm = self.scaler.scale_tensor, self.driver.clip(self.scaler, batches)
         self.scaler.step(self.optimizer, batches=batches)
         self.optimizer.zero_grad()
         result = self.scaler.last_step
         assert result is not None and result.grad_norm is not None
-        norm = result.grad_norm if unclipped_norm is None else local_part(unclipped_norm).float() / batches
-        return Update(norm, scale, result.skipped)
+        return Update(result.grad_norm if unclipped_norm is None else unclipped_norm, scale, result.skipped)
 
-    def underflow_share(self) -> Tensor:
+    def underflow_share(self) -> Tensor | None:
         """The share of this rank's scaled gradient values below fp16's normal range, zeros included."""
         grads = [local_part(param.grad) for param in self.params.values() if param.grad is not None]
         counts = [(grad.abs() < torch.finfo(torch.float16).tiny).sum() for grad in grads]
-        return torch.stack(counts).sum() / max(sum(map(torch.numel, grads)), 1)
+        return torch.stack(counts).sum() / max(sum(map(torch.numel, grads)), 1) if grads else None
 
-    def full_precision(self) -> dict[str, Tensor]:
-        """The fp32 values of the 16-bit weights, as far as the optimizer knows them."""
-        if not isinstance(self.optimizer, (FusedOptimizer, MasterWeights)):
-            return {}
-        narrow = {name: param for name, param in self.params.items() if param.element_size() < 4}
-        return {name: self.optimizer.full_precision(param) for name, param in narrow.items()}
-
-    def set_full_precision(self, name: str, value: Tensor) -> None:
-        if isinstance(self.optimizer, (FusedOptimizer, MasterWeights)):
-            self.optimizer.set_full_precision(self.params[name], value)
-
-    def load_optimizer_state(self, state_dict: dict[str, Any]) -> None:
-        """Loads the state, and keeps this run's betas, eps, decay and clip norm."""
-        configured = [
-            {key: value for key, value in group.items() if key in self._configured_keys}
-            for group in self.optimizer.param_groups
-        ]
-        self.optimizer.load_state_dict(state_dict)
-        for group, settings in zip(self.optimizer.param_groups, configured, strict=True):
-            group.update(settings)
+    def full_precision(self) -> Iterator[tuple[str, Tensor]]:
+        """The fp32 values of the 16-bit weights, as far as the optimizer knows them, made one at a time."""
+        for name, param in self.params.items():
+            if param.itemsize < 4 and (value := self.driver.full_precision(param)) is not None:
+                yield name, value
 
 
 def _build(config: dict[str, Any], params: Any, **settings: Any) -> Optimizer:

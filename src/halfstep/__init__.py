@@ -26,6 +26,7 @@ from halfstep.optimizers import (
 from halfstep.optimizers.common.contract import check_optimizer
 from halfstep.plugins import load_plugins
 from halfstep.scalers import LossScaler, MasterWeights, ScalerConfig, build_scaler, register_scaler
+from halfstep.training.schedules import Schedule, ScheduleConfig, register_lr_scheduler
 from halfstep.training.tasks import Task, TaskConfig, register_task
 from halfstep.training.tasks.text import read_text
 
@@ -47,6 +48,8 @@ __all__ = [
     "OptimizerConfig",
     "Rule",
     "ScalerConfig",
+    "Schedule",
+    "ScheduleConfig",
     "Task",
     "TaskConfig",
     "build_optimizer",
@@ -61,6 +64,7 @@ __all__ = [
     "parameter_groups",
     "read_text",
     "register_16bit_hook",
+    "register_lr_scheduler",
     "register_optimizer",
     "register_scaler",
     "register_task",

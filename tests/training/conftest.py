@@ -6,16 +6,14 @@ from hydra.core.config_store import ConfigStore
 from trainer_runs import PLUGINS, TINY, Results, arguments_for, run_main
 
 import halfstep.conf  # noqa: F401
-from halfstep.optimizers import OPTIMIZERS
-from halfstep.scalers import SCALERS
-from halfstep.training.tasks import TASKS
+from halfstep.training.settings import REGISTRIES
 
 
 @pytest.fixture(autouse=True)
 def forget_plugins(monkeypatch, tmp_path):
     """What one test registers must not reach the next."""
     groups = ConfigStore.instance().repo
-    for registry in (OPTIMIZERS, SCALERS, TASKS):
+    for registry in REGISTRIES:
         monkeypatch.setattr(registry, "_entries", dict(registry._entries))
         monkeypatch.setitem(groups, registry.group, dict(groups[registry.group]))
     monkeypatch.setattr(sys, "path", list(sys.path))

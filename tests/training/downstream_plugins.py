@@ -66,7 +66,7 @@ class Line(halfstep.Task):
 
 @dataclass
 class MishapConfig(ByteLMConfig):
-    mishap: str = "nan"  # or "raise", or the names of signals
+    mishap: str = "nan"  # or "raise", "refuse", "memory", or the names of signals
     at: tuple[int, ...] = ()
     rank: int = 0
 
@@ -89,6 +89,83 @@ class Mishap(ByteLM):
             return loss * torch.nan
         if self.mishap == "raise":
             raise RuntimeError("a bug in the task")
+        if self.mishap == "refuse":
+            raise halfstep.ConfigError("a bad sample")
+        if self.mishap == "memory":
+            torch.empty(2**60, dtype=torch.uint8)
         for name in self.mishap.split("+"):
             signal.raise_signal(signal.Signals[name])
         return loss
+
+
+@halfstep.register_optimizer("two_rates", dataclass=halfstep.FusedConfig)
+class TwoRates(halfstep.AdamW):
+    """The last parameter first, at ten times the rate."""
+
+    def __init__(self, params, lr=1e-3, **options):
+        *rest, last = params
+        super().__init__([{"params": [last], "lr": 10 * lr}, {"params": rest}], lr=lr, **options)
+
+
+@dataclass
+class HalvingConfig(halfstep.ScheduleConfig):
+    factor: float = 0.5
+
+
+@halfstep.register_lr_scheduler("halving", HalvingConfig)
+class Halving(halfstep.Schedule):
+    def __init__(self, max_update, warmup_updates, factor):
+        super().__init__(max_update, warmup_updates)
+        self.factor = factor
+
+    def after_warmup(self, update, peak):
+        return peak * self.factor ** (update - self.warmup_updates)
+
+
+class ConvNet(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        nn = torch.nn
+        blocks = [nn.Sequential(nn.Conv1d(4, 4, 3, padding=1), nn.BatchNorm1d(4), nn.Dropout(0.1)) for _ in range(2)]
+        self.blocks = nn.ModuleList(blocks)
+        self.head = nn.Linear(4, 1)
+
+    def forward(self, x):
+        x = x.to(self.blocks[0][0].weight.dtype)
+        for block in self.blocks:
+            x = block(x).relu()
+        return self.head(x.mean(-1).float())
+
+
+@dataclass
+class ConvConfig(halfstep.TaskConfig):
+    keep: str = "head"
+
+
+@halfstep.register_task("convnet", dataclass=ConvConfig)
+class Conv(halfstep.Task):
+    def __init__(self, keep):
+        self.keep_in_fp32 = (keep,)
+
+    def build_model(self):
+        return ConvNet()
+
+    def load_data(self):
+        return torch.randn(32, 4, 8), torch.randn(8, 4, 8)
+
+    def loss(self, model, batch):
+        return (model(batch) - batch[:, :1, 0]).square().mean()
+
+
+@halfstep.register_task("constant_gradient")
+class ConstantGradient(halfstep.Task):
+    """Every batch gives each of the two weights a gradient of 0.7."""
+
+    def build_model(self):
+        return torch.nn.Linear(1, 2, bias=False)
+
+    def load_data(self):
+        return torch.ones(64, 1), torch.ones(1, 1)
+
+    def loss(self, model, batch):
+        return model(batch.to(next(model.parameters()).dtype)).float().sum(-1).mean() * 0.7

@@ -6,7 +6,16 @@ import sys
 
 import pytest
 import torch
-from trainer_runs import TRAIN_PY, Results, arguments_for, assert_same_state, child_environment, mishap, run_main
+from trainer_runs import (
+    TRAIN_PY,
+    USER_DIR,
+    Results,
+    arguments_for,
+    assert_same_state,
+    child_environment,
+    mishap,
+    run_main,
+)
 
 from halfstep.training.batches import Batches
 from halfstep.training.config import DatasetConfig
@@ -64,12 +73,23 @@ def test_the_trainer_matches_a_plain_float64_loop_with_accumulation_and_clipping
     [
         (["lr_scheduler=constant"], [0.5, 1, 1, 1, 1, 1]),
         (["lr_scheduler=inverse_sqrt"], [0.5, 1, *(math.sqrt(2 / update) for update in range(3, 7))]),
+        (["lr_scheduler=wsd", "lr_scheduler.decay_fraction=0.5"], [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        (
+            ["lr_scheduler=wsd", "lr_scheduler.decay_fraction=1", "lr_scheduler.min_lr=5e-4"],
+            [0.5, 1, 0.9, 0.8, 0.7, 0.6],
+        ),
+        ([USER_DIR, "lr_scheduler=halving"], [0.5, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16]),
         (["lr_scheduler.min_lr=5e-4"], [0.5, 1, 1, 0.92678, 0.75, 0.57322]),
     ],
 )
 def test_schedules(train, settings, expected):
     run = train(*settings, "optimization.lr=1e-3", "common.log_interval=4")
     assert run.column("lr") == pytest.approx([1e-3 * share for share in expected], rel=1e-5)
+
+
+def test_a_schedule_that_gives_a_negative_rate_is_refused(train):
+    message = train(USER_DIR, "lr_scheduler=halving", "lr_scheduler.factor=-1", code=1).err
+    assert "lr_scheduler=halving gave -0.001 for update 3" in message
 
 
 def test_a_list_of_rates_gives_one_to_each_epoch(train, tmp_path):

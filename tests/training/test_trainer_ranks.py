@@ -2,13 +2,23 @@
 
 import itertools
 import json
-import subprocess
-import sys
+import shutil
 from pathlib import Path
 
 import pytest
+import test_trainer_stored_checkpoint as stored
 import torch
-from trainer_runs import TRAIN_PY, USER_DIR, Results, arguments_for, assert_same_state, child_environment, mishap
+from trainer_runs import (
+    FEW_UPDATES,
+    TINY,
+    TRAIN_PY,
+    USER_DIR,
+    Results,
+    arguments_for,
+    assert_same_state,
+    mishap,
+    torchrun,
+)
 
 pytestmark = pytest.mark.integration
 
@@ -18,18 +28,6 @@ CLIPPED = ("optimization.update_freq=2", "optimization.clip_norm=0.5", "optimize
 NARROW = ("precision=bf16", "optimizer.moments=int8", "task.dim=128", "task.dropout=0.1", "optimization.clip_norm=1")
 BMUF = ("comm=bmuf", "comm.warmup_iterations=2", "comm.global_sync_iter=3", "precision=bf16")
 CONSTANT = "lr_scheduler=constant"
-
-
-def torchrun(ranks, folder, *arguments):
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous, *arguments]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=folder, env=child_environment(), **pipes) as process:
-        try:
-            out, err = process.communicate(timeout=240)
-        finally:
-            process.terminate()  # torchrun takes its ranks with it
-    return Results(folder, process.returncode, out, err)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -67,8 +65,29 @@ def on_two_ranks(tmp_path_factory):
         plans[f"{comm}-wire"] = (f"comm={comm}", "comm.dtype=bf16")
     plans["diverged"] = (*BMUF, *mishap("nan", *range(1, 70), rank=1), "optimization.max_update=70")
     plans["finetuned"] = ("comm=fsdp", *NARROW, f"checkpoint.finetune_from_model={root}/flat", "optimization.lr=0")
+    plans["fsdp-regrouped"] = (*resumable["fsdp"], CONSTANT, "optimization.max_update=4", "checkpoint.sharded=false")
+    plans["fsdp-regrouped+"] = (*resumable["fsdp"], CONSTANT, "+optimization.groups.all={match:'*'}")
+    plans["fsdp-finetuned"] = (
+        "comm=fsdp",
+        f"checkpoint.finetune_from_model={root}/fsdp",
+        "task.dim=128",
+        "optimization.lr=0",
+    )
+    plans["released"] = ("comm=fsdp", *stored.SETTINGS, "dataset.batch_size=2", "optimization.max_update=8")
+    stored.lay_out(root, root / "released", stored.STORED)
+    # These tasks have none of the language model's keys.
+    small = {f"{comm}-convnet": ("task=convnet", f"comm={comm}", "precision=bf16") for comm in SYNCHRONOUS}
+    small["fsdp-recomputed"] = (*small["fsdp-convnet"], "common.checkpoint_activations=true")
+    small["fsdp-mixed"] = (*small["fsdp-convnet"], "task.keep=head.bias")
+    for comm in SYNCHRONOUS:
+        many = ("optimization.update_freq=64", "dataset.batch_size=1", "optimization.max_update=1")
+        small[f"{comm}-many"] = ("task=constant_gradient", f"comm={comm}", "precision=bf16", *many)
+    plans.update(small)
     order = sorted(plans, key=lambda name: (name == "finetuned", name))
-    commands = {name: arguments_for(root / name.rstrip("+"), *plans[name]) for name in order}
+    commands = {
+        name: arguments_for(root / name.rstrip("+"), *plans[name], base=FEW_UPDATES if name in small else TINY)
+        for name in order
+    }
     (root / "plan.json").write_text(json.dumps(commands))
     done = torchrun(2, root, Path(__file__).with_name("commands_on_ranks.py"), root / "plan.json")
     assert done.code == 0, done.err
@@ -81,7 +100,7 @@ def on_two_ranks(tmp_path_factory):
     return results
 
 
-def test_strategies_resume_skip_and_stop_on_all_ranks_together(on_two_ranks, train):
+def test_strategies_resume_skip_and_stop_on_all_ranks_together(on_two_ranks, train, tmp_path):
     for name in [*SYNCHRONOUS, "bmuf", "masters"]:
         resumed, unbroken = on_two_ranks(f"{name}+"), on_two_ranks(f"{name}-unbroken")
         assert "at update 4" in (resumed.folder / "train.log").read_text()
@@ -108,12 +127,37 @@ def test_strategies_resume_skip_and_stop_on_all_ranks_together(on_two_ranks, tra
     source, finetuned = on_two_ranks("flat+").checkpoint, on_two_ranks("finetuned").checkpoint
     torch.testing.assert_close(finetuned["full_precision"], source["full_precision"], rtol=0, atol=0)
 
-    sharded = on_two_ranks("fsdp+")
+    sharded = Results(shutil.copytree(on_two_ranks("fsdp+").folder, tmp_path / "sharded"))
     before = sharded.checkpoint
     alone = train(*NARROW, CONSTANT, "optimization.max_update=7", into=sharded.folder)
     assert alone.rows[-1]["update"] == 7 and alone.checkpoint["progress"]["samples"] == 6 * 8 + 4
     assert alone.summary["valid_loss"] < before["progress"]["valid_loss"]
     assert "BMUF on 2 ranks" in train(*BMUF[3:], into=on_two_ranks("bmuf+").folder, code=1).err
+
+
+def test_sharding_goes_with_other_layouts_and_released_checkpoints(on_two_ranks):
+    assert "shards" in on_two_ranks("fsdp+").checkpoint and "shards" not in on_two_ranks("flat+").checkpoint
+    unbroken = on_two_ranks("fsdp-unbroken")
+    assert_same_state(on_two_ranks("fsdp-regrouped+"), unbroken)
+    exact = unbroken.checkpoint["full_precision"]
+    torch.testing.assert_close(on_two_ranks("fsdp-finetuned").checkpoint["model"], exact, rtol=0, atol=0)
+    assert on_two_ranks("released").column("loss") == pytest.approx(stored.LOSSES, rel=2e-3)
+
+
+def test_every_strategy_takes_fp32_modules_and_sums_many_batches_exactly(on_two_ranks):
+    expected = on_two_ranks("flat-convnet").column("grad_norm")
+    for comm in SYNCHRONOUS:
+        assert on_two_ranks(f"{comm}-convnet").column("grad_norm") == pytest.approx(expected, rel=0.02)
+        assert on_two_ranks(f"{comm}-many").rows[0]["grad_norm"] == pytest.approx(0.7 * 2**0.5, rel=0.005)
+    assert_same_state(on_two_ranks("fsdp-recomputed"), on_two_ranks("fsdp-convnet"))
+    assert "cannot keep head.bias in fp32" in on_two_ranks("fsdp-mixed", code=1).summary["reason"]
+
+
+def test_a_refusal_on_another_rank_is_printed_and_ends_a_sweep(tmp_path):
+    arguments = arguments_for(tmp_path, "-m", "common.seed=1,2", *mishap("refuse", 2, rank=1))
+    done = torchrun(2, tmp_path, TRAIN_PY, "--multirun", *arguments[1:])
+    assert done.code != 0 and "[rank 1] Refused: a bad sample" in done.err
+    assert not done.job(1).folder.exists()
 
 
 def test_a_bug_on_one_rank_ends_a_sweep(tmp_path):

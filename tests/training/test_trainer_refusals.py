@@ -10,7 +10,7 @@ CASES = {
     "+common.sead=1": ["Unknown key 'common.sead'", "common.seed"],
     "+optimizer.nesterov=true": ["'nesterov'", "adam_betas"],
     "optimizer.lr=0.1": ["optimization.lr"],
-    "optimizer.moments=int4": ["'int4'", "bf16, fp16, fp32, int8"],
+    "optimizer.moments=int3": ["'int3'", "bf16, fp16, fp32", "int8"],
     "optimizer.adam_betas=(0.9, 1.5)": ["betas[1]", "below 1"],
     "optimization.lr=fast": ["optimization.lr", "'fast'"],
     "optimization.lr=nan": ["optimization.lr", "finite"],
@@ -28,6 +28,13 @@ CASES = {
     "checkpoint.finetune_from_model=missing.pt": ["missing.pt", "No such file"],
     "checkpoint.save_dir=/dev/null/saves": ["checkpoint.save_dir", "Not a directory"],
     "hydra.run.dir=/dev/null/run": ["hydra.run.dir", "Not a directory"],
+    "task.dim=1000000000000": ["task.dim must be at most 65,536"],
+    "task.layers=1000000000": ["task.layers must be at most 4,096"],
+    "dataset.batch_size=10000000000": ["dataset.batch_size must be at most 1,048,576"],
+    "optimization.update_freq=10000000000": ["optimization.update_freq must be at most"],
+    f"common.log_interval={10**30}": ["common.log_interval must be at most"],
+    "common.batch_size=2": ["Did you mean 'dataset.batch_size'"],
+    "lr_scheduler.warmup_update=2": ["Did you mean 'lr_scheduler.warmup_updates'"],
     "precision=fp32,bf16": ["--multirun"],
 }
 
@@ -40,6 +47,23 @@ def test_a_mistake_gets_a_short_message_with_its_cause(train, setting):
         assert words in message
 
 
+@pytest.mark.parametrize("key", ["common.profile", "optimization.beta", "task.name"])
+def test_a_key_that_is_like_none_gets_no_suggestion(train, key):
+    message = train(f"{key}=1", code=1).err
+    assert f"Unknown key '{key}'. Choose from" in message
+
+
+def test_huge_sizes_are_refused_before_they_take_memory(train):
+    assert "scaler.scale_window must be at most" in train("scaler=dynamic", f"scaler.scale_window={2**70}", code=1).err
+    assert "The model's weights would take" in train("task.dim=65536", "task.layers=100", code=1).err
+    assert "Refused: Out of memory" in train(*mishap("memory", 1), code=1).err
+
+
+def test_the_longest_log_interval_takes_no_memory(train):
+    endless = (f"common.log_interval={10**12}", f"optimization.max_update={10**15}", *mishap("SIGTERM", 2))
+    assert train(*endless, code=143).summary["updates"] == 2
+
+
 def test_a_refusal_is_recorded_in_the_summary(train):
     summary = train("precision=fp16", "optimizer.weights=split16", code=1).summary
     assert (summary["status"], summary["valid_loss"], summary["updates"]) == ("refused", None, 0)
@@ -50,7 +74,7 @@ def test_a_refusal_is_recorded_in_the_summary(train):
     ("module", "settings", "advice"),
     [
         ("torch.utils.tensorboard", ["common.tensorboard=true"], "pip install tensorboard"),
-        ("torch_xla", ["common.tpu=true", "common.device=auto"], "`xla` extra"),
+        ("torch_xla", ["common.tpu=true", "common.device=auto"], "`tpu` extra"),
     ],
 )
 def test_a_missing_extra_is_named(train, monkeypatch, module, settings, advice):

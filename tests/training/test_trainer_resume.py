@@ -124,7 +124,7 @@ def test_a_damaged_foreign_newer_or_unsafe_checkpoint_is_refused_and_kept(train,
         (good[:middle] + bytes([good[middle] ^ 1]) + good[middle + 1 :], "fails its checksum"),
         (contents["model"], "not a checkpoint of this trainer"),
         ({key: value for key, value in contents.items() if key != "scaler"}, "lacks scaler"),
-        ({**contents, "format_version": 2}, "format version 2"),
+        ({**contents, "format_version": 3}, "format version 3"),
         ({**contents, "extra": Payload()}, "unsafe to load"),
     ]
     for replacement, cause in cases:

@@ -1,4 +1,4 @@
-"""Every release must resume this checkpoint of format version 1. Never write it anew."""
+"""Every release must resume these checkpoints. Never write them anew."""
 
 import shutil
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 STORED = Path(__file__).with_name("checkpoint_v1.pt")  # at update 4
+STORED_SHARDS = Path(__file__).with_name("checkpoint_v2")  # the same state, saved by two ranks
 TEXT = "".join(f"{number} times {number} is {number * number}.\n" for number in range(60))
 SETTINGS = (
     "task.data=squares.txt",
@@ -22,10 +23,19 @@ SETTINGS = (
 LOSSES = [4.2116, 3.8461, 3.4732, 3.2477]
 
 
-def test_a_checkpoint_of_format_version_1_resumes(train, tmp_path):
-    (tmp_path / "squares.txt").write_text(TEXT)
-    shutil.copy(STORED, tmp_path / "checkpoint_last.pt")
-    run = train(*SETTINGS, "optimization.max_update=8", into=tmp_path)
+def lay_out(working_folder, run_folder, stored):
+    (working_folder / "squares.txt").write_text(TEXT)
+    if stored.is_dir():
+        shutil.copytree(stored, run_folder)
+    else:
+        run_folder.mkdir()
+        shutil.copy(stored, run_folder / "checkpoint_last.pt")
+
+
+@pytest.mark.parametrize("stored", [STORED, STORED_SHARDS], ids=["version 1", "version 2"])
+def test_a_stored_checkpoint_resumes(train, tmp_path, stored):
+    lay_out(tmp_path, tmp_path / "run", stored)
+    run = train(*SETTINGS, "optimization.max_update=8", into=tmp_path / "run")
     assert run.column("update") == [5, 6, 7, 8]
     assert run.column("loss_scale") == [2**17, 2**17, 2**18, 2**18]
     assert run.column("loss") == pytest.approx(LOSSES, rel=1e-3)

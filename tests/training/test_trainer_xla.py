@@ -36,7 +36,7 @@ def test_with_a_changing_lr_and_an_overflow_it_matches_the_cpu_and_stops_compili
     on_cpu = train(*settings)
     monkeypatch.setattr(Loop, "_step", counted_step)
     run = train(*settings, *XLA)
-    assert "on xla:0" in run.out and run.summary["backend"] == "portable"
+    assert "on xla:0 (CPU)" in run.out and "XLA runs on the CPU" in run.err and run.summary["backend"] == "portable"
     for key in ("skipped", "lr"):
         assert run.column(key) == on_cpu.column(key)
     assert run.summary["skipped"] == 1

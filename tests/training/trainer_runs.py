@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from halfstep.training.checkpoint.store import Checkpoint
 from halfstep.training.cli import main
 
 TRAIN_PY = Path(__file__).parents[2] / "train.py"
@@ -25,6 +27,8 @@ TINY = (
     "lr_scheduler.warmup_updates=2",
     "common.device=cpu",
 )
+# For the tasks that have none of the language model's keys.
+FEW_UPDATES = (USER_DIR, *TINY[3:])
 
 
 @dataclass
@@ -48,7 +52,14 @@ class Results:
 
     @property
     def checkpoint(self):
-        return torch.load(self.checkpoint_path, weights_only=True)
+        """With whole tensors, also where they are in shards."""
+        contents = torch.load(self.checkpoint_path, weights_only=True)
+        if "shards" in contents:
+            fetch, state = Checkpoint(self.checkpoint_path).fetch, contents["optimizer"]["state"]
+            state.update({key: fetch(f"optimizer.state.{key}", entry, {}) for key, entry in state.items()})
+            for name in contents.keys() & {"model", "full_precision", "averaged"}:
+                contents[name] = fetch(name, contents[name], {})
+        return contents
 
     def column(self, key):
         return [row[key] for row in self.rows]
@@ -86,6 +97,18 @@ def run_main(arguments):
 
 def child_environment(**values):
     return {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **values}
+
+
+def torchrun(ranks, folder, *arguments):
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous, *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=folder, env=child_environment(), **pipes) as process:
+        try:
+            out, err = process.communicate(timeout=240)
+        finally:
+            process.terminate()  # torchrun takes its ranks with it
+    return Results(folder, process.returncode, out, err)
 
 
 def assert_same_state(ours, theirs):

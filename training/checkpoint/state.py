@@ -4,36 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from halfstep.errors import ConfigError
-from halfstep.ops.tensors.sharding import is_sharded, placed_like
+from halfstep.integrations.full_precision import load_full_precision
 from halfstep.training import ranks
-from halfstep.training.checkpoint.file import LAST_CHECKPOINT, read_checkpoint, write_checkpoint
+from halfstep.training.checkpoint.optimizer_state import load_optimizer, names_by_group
+from halfstep.training.checkpoint.store import Checkpoint, CheckpointWriter
 from halfstep.training.config import RunConfig
+from halfstep.training.model import tied_names
+from halfstep.training.settings import BOOKKEEPING, EXECUTION, GROUPS_PREFIX, as_text, changes_between, flatten
 from halfstep.training.strategies import Strategy
 from halfstep.training.tasks import Task
 from halfstep.training.updater import Updater
 
 log = logging.getLogger("halfstep")
-
-_SECTIONS = {
-    "model",
-    "optimizer",
-    "scaler",
-    "comm",
-    "full_precision",
-    "other_ranks",
-    "progress",
-    "requires",
-    "settings",
-}
 
 
 @dataclass
@@ -54,45 +44,56 @@ class TrainingState:
     updater: Updater
     strategy: Strategy
     progress: Progress = field(default_factory=Progress)
+    valid_loss_averaged: float | None = None
+    #: The settings that differ from those of the checkpoint that this run resumed, bookkeeping aside.
+    changes: list[str] = field(default_factory=list)
+    #: Every setting that has changed in the course of training, and when.
+    history: list[str] = field(default_factory=list)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.progress.updates >= self.config.optimization.max_update
 
     def save(self, path: Path) -> None:
-        """Every rank calls this, and rank 0 writes one file."""
+        """Every rank calls this."""
+        first, sharded = ranks.rank() == 0, self.config.checkpoint.sharded
+        sharded = self.strategy.shards if sharded is None else sharded
+        writer = CheckpointWriter(path, sharded, keep=first or self.strategy.ranks_differ)
+        optimizer = dict(self.updater.optimizer.state_dict())
+        entries = optimizer.pop("state")
+        state = {key: writer.add(f"optimizer.state.{key}", entry.items()) for key, entry in entries.items()}
+        weights = self.model.state_dict()  # updated in place, because it also carries the modules' versions
+        weights.update(writer.add("model", weights.items()))
         own = {
-            "model": self.model.state_dict(),
-            "optimizer": self.updater.optimizer.state_dict(),
+            "model": weights,
+            "optimizer": {"state": state, **writer.on_host(optimizer)},
             "scaler": self.updater.scaler.state_dict(),
-            "comm": self.strategy.state_dict(),
+            "comm": writer.on_host(self.strategy.state_dict()),
         }
-        first = ranks.rank() == 0
-        own = _gather_to_host(own, keep=first or self.strategy.ranks_differ)
-        full_precision = _gather_to_host(self.updater.full_precision(), keep=first)
-        other_ranks = ranks.gather_on_first(None if first else own)[1:] if self.strategy.ranks_differ else []
         contents = {
             **own,
-            "full_precision": full_precision,
-            "other_ranks": other_ranks,
+            "full_precision": writer.add("full_precision", self.updater.full_precision()),
+            "other_ranks": ranks.gather_on_first(None if first else own)[1:] if self.strategy.ranks_differ else [],
             "progress": dataclasses.asdict(self.progress),
             "requires": self._requirements(),
-            "settings": dict(_flatten(dataclasses.asdict(self.config))),
+            "settings": as_text(self.config),
+            # Checkpoints of the first release lack these.
+            "history": self.history,
+            "optimizer_names": names_by_group(self.updater),
+            "tied": tied_names(self.model),
         }
-        with ranks.failing_together():
-            if first:
-                write_checkpoint(path, contents)
+        writer.commit(contents)
 
     def resume(self, path: Path, swept_keys: list[str]) -> None:
-        saved = self._read(path)
+        checkpoint = self._open(path)
+        saved = checkpoint.contents
         for what, value in self._requirements().items():
             if saved["requires"][what] != value:
                 raise ConfigError(
                     f"Cannot resume from {path}: its {what} is {saved['requires'][what]}, and this run's is {value}. "
                     "To take only its weights, give it as checkpoint.finetune_from_model, with a new save_dir."
                 )
-        settings = dict(_flatten(dataclasses.asdict(self.config)))
-        changes = {
-            key: f"{key}, from {saved['settings'][key]} to {value}"
-            for key, value in settings.items()
-            if saved["settings"].get(key, value) != value
-        }
+        changes = changes_between(saved["settings"], as_text(self.config))
         for key, change in changes.items():
             # Jobs are numbered, so other values or another order would pass one job's result off as another's.
             if any(f"{key}.".startswith(f"{swept.lstrip('+')}.") for swept in swept_keys):
@@ -101,9 +102,10 @@ class TrainingState:
                     "Sweep the same values in the same order, or use a new folder."
                 )
         own = [saved, *saved["other_ranks"]][ranks.rank() if self.strategy.ranks_differ else 0]
-        self._load_model(own["model"])
+        self.model.load_state_dict(checkpoint.fetch("model", own["model"], self.model.state_dict()))
         try:
-            self.updater.load_optimizer_state(self._sharded_optimizer_state(own["optimizer"]))
+            regrouped = any(key.startswith((GROUPS_PREFIX, "optimization.decay_biases")) for key in changes)
+            load_optimizer(self.updater, checkpoint, own["optimizer"], regrouped)
             self.strategy.load_state_dict(own["comm"])
             if "scaler._name" not in changes:
                 self.updater.scaler.load_state_dict(own["scaler"])
@@ -111,26 +113,27 @@ class TrainingState:
             raise ConfigError(f"Cannot resume from {path}: {error}") from None
         self.progress = Progress(**saved["progress"])
         log.info("Resumed from %s at update %d", path, self.progress.updates)
-        for key, change in changes.items():
-            if key != "checkpoint.save_dir":
-                log.info("Changed since the checkpoint: %s", change)
+        self._note(changes, saved.get("history", []))
 
     def load_weights(self, path: Path) -> None:
         """Takes the weights, low bits included, and nothing else."""
-        path = path / LAST_CHECKPOINT if path.is_dir() else path
-        saved = self._read(path)
-        weights = dict(saved["model"])
-        # A tied weight is saved under each of its names, but its fp32 value only under the first.
-        first_names = {param: name for name, param in self.model.named_parameters()}
-        for name, param in self.model.named_parameters(remove_duplicate=False):
-            weights[name] = saved["full_precision"].get(first_names[param], weights[name])
-        self._load_model(weights)
-        for name, param in self.updater.params.items():
-            self.updater.set_full_precision(name, placed_like(weights[name].float().to(param.device), param))
-        log.info("Took the weights of %s, from its update %d", path, saved["progress"]["updates"])
+        checkpoint = self._open(path)
+        weights = checkpoint.weights(self.model.state_dict(), tied_names(self.model))
+        load_full_precision(self.model, self.updater.optimizer, weights)
+        log.info("Took the weights of %s, from its update %d", path, checkpoint.contents["progress"]["updates"])
+
+    def _note(self, changes: dict[str, str], history: list[str]) -> None:
+        self.history = list(history)
+        for key, change in changes.items():
+            if key != "checkpoint.save_dir":
+                log.info("Changed since the checkpoint: %s", change)
+            if key not in BOOKKEEPING and key != "dataset.max_valid_samples":
+                self.changes.append(change)
+                if key not in EXECUTION and not self.is_complete:
+                    self.history.append(f"{change} after update {self.progress.updates}")
 
     def _requirements(self) -> dict[str, str]:
-        masters = " with master weights" if self.updater.backend == "torch+masters" else ""
+        masters = " with master weights" if self.updater.driver.backend == "torch+masters" else ""
         replicas = f"BMUF on {ranks.count()} ranks" if self.strategy.ranks_differ else "one set of weights"
         return {
             "optimizer": self.updater.rule + masters,
@@ -138,18 +141,15 @@ class TrainingState:
             "comm": replicas,
         }
 
-    def _read(self, path: Path) -> dict[str, Any]:
-        saved = read_checkpoint(path, mmap=ranks.count() > 1)
-        missing = _SECTIONS - saved.keys()
-        if missing:
-            raise ConfigError(f"{path} is not a checkpoint of this trainer: it lacks {', '.join(sorted(missing))}.")
-        difference = next(self._model_differences(saved), None)
+    def _open(self, path: Path) -> Checkpoint:
+        checkpoint = Checkpoint(path)
+        difference = next(self._model_differences(checkpoint.contents), None)
         if difference is not None:
             raise ConfigError(
-                f"The checkpoint {path} is of a different model: {difference}. "
+                f"The checkpoint {checkpoint.path} is of a different model: {difference}. "
                 "Use the task settings that it was saved with, or another checkpoint.save_dir."
             )
-        return saved
+        return checkpoint
 
     def _model_differences(self, saved: dict[str, Any]) -> Iterator[str]:
         theirs, ours = (
@@ -159,40 +159,6 @@ class TrainingState:
         for name in {**theirs, **ours}:
             if theirs.get(name) != ours.get(name):
                 yield f"{name} is {theirs.get(name, 'absent')} there and {ours.get(name, 'absent')} here"
-        for key, value in _flatten({"task": {key: self.config.task[key] for key in self.task.model_keys}}):
-            if saved["settings"].get(key, value) != value:
+        for key, value in flatten({"task": {key: self.config.task[key] for key in self.task.model_keys}}):
+            if saved["settings"].get(key, str(value)) != str(value):
                 yield f"{key} is {saved['settings'][key]} there and {value} here"
-
-    def _load_model(self, weights: Mapping[str, Any]) -> None:
-        current = self.model.state_dict()
-        self.model.load_state_dict({name: placed_like(value, current[name]) for name, value in weights.items()})
-
-    def _sharded_optimizer_state(self, saved: dict[str, Any]) -> dict[str, Any]:
-        params = list(self.updater.params.values())
-        state = {
-            index: {
-                key: placed_like(value, params[index]) if isinstance(value, Tensor) and value.dim() else value
-                for key, value in entry.items()
-            }
-            for index, entry in saved["state"].items()
-        }
-        return {**saved, "state": state}
-
-
-def _gather_to_host(state: Any, keep: bool) -> Any:
-    """`state` with whole CPU tensors. Every rank must call this; those that do not `keep` it get Nones."""
-
-    def gather(tensor: Any) -> Tensor | None:
-        whole = tensor.full_tensor() if is_sharded(tensor) else tensor
-        return whole.detach().cpu() if keep else None
-
-    return tree_map_only(Tensor, gather, state)
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Dotted keys and their values as text, so that no object of a plugin's config reaches a checkpoint."""
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", str(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -32,6 +32,10 @@ class Task(ABC):
 
     #: Config keys that change the model but none of its shapes. A checkpoint with other values is refused.
     model_keys: ClassVar[tuple[str, ...]] = ()
+    #: Patterns such as "*.router.weight" for the parameters that stay in fp32 in a 16-bit model, as batch norms do.
+    keep_in_fp32: tuple[str, ...] = ()
+    #: Shuffles with a formula, which takes no memory, in place of a list that takes 8 bytes for each sample.
+    shuffles_without_memory: ClassVar[bool] = False
 
     @abstractmethod
     def build_model(self) -> torch.nn.Module:
@@ -48,6 +52,33 @@ class Task(ABC):
     def collate(self, samples: list[Any]) -> Any:
         """One batch: a tensor, or lists, tuples and dicts of tensors."""
         return default_collate(samples)
+
+    def layers(self, model: torch.nn.Module) -> list[torch.nn.Module]:
+        """The units of sharding and of activation checkpointing: by default, those in the outermost ModuleLists."""
+        return list(dict.fromkeys(_members_of_lists(model)))
+
+    def initial_weights(self, model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+        """Define this beside `build_model` for a model that is too large for a rank's host memory.
+
+        `build_model` then runs on the meta device, and this yields the name and the whole fp32 value of each
+        parameter and buffer, one at a time. `model` gives their names and shapes.
+        """
+        raise NotImplementedError
+
+
+def streams_weights(task: Task) -> bool:
+    """Whether the task has `initial_weights`, and no subclass has replaced the model that it was written for."""
+    definer = next(cls for cls in type(task).__mro__ if {"build_model", "initial_weights"} & vars(cls).keys())
+    return "initial_weights" in vars(definer)
+
+
+def _members_of_lists(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    lists = (torch.nn.ModuleList, torch.nn.ModuleDict)
+    for child in module.children():
+        if isinstance(module, torch.nn.ModuleList) and not isinstance(child, lists):
+            yield child
+        else:
+            yield from _members_of_lists(child)
 
 
 TASKS: Registry[TaskConfig] = Registry("task", TaskConfig)

@@ -32,7 +32,7 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> byte
             raise ConfigError(f"Unknown task.encoding {encoding!r}. Give a Python codec, such as cp1252.") from None
     text = bytearray()
     try:
-        for file in _list_files(Path(path).expanduser()):
+        for file in list_files(Path(path).expanduser()):
             _append_file(text, file, encoding)
     except OSError as error:
         raise ConfigError(
@@ -53,13 +53,13 @@ def python_reference() -> bytearray:
     return bytearray("\n\n".join(paragraphs), "utf-8")
 
 
-def _list_files(path: Path) -> Iterator[Path]:
+def list_files(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
     for child in sorted(path.iterdir(), key=lambda child: child.name):
         if not child.name.startswith(".") and child.name.lower() not in ("desktop.ini", "thumbs.db", "__macosx"):
-            yield from _list_files(child)
+            yield from list_files(child)
 
 
 def _append_file(text: bytearray, file: Path, fallback: str | None) -> None:

@@ -1,0 +1,77 @@
+"""Quotes the values on a command line that Hydra's grammar would reject, or would take for something else."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Collection
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from halfstep.errors import ConfigError
+from halfstep.training.settings import REGISTRIES, plain_sections
+
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^()\[\]]*[)\]])")
+_CHOICE = re.compile(r"""(?:'[^']*'|"[^"]*"|\(.*\)|\[.*\]|\{.*\}|\\.|[^,])+""")
+_TEXT_TYPE = re.compile(r"(typing\.)?(Optional\[)?(<class ')?(str|(pathlib\.\S*)?Path)('>)?\]?( \| None)?")
+_HYDRAS_TEXT_KEYS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir", "hydra.job.name")
+
+
+def text_keys() -> set[str]:
+    """The keys that hold text or a path, in every option that has them."""
+    schemas = list(plain_sections().items())
+    schemas += [(registry.group, registry[name].dataclass) for registry in REGISTRIES for name in registry.names()]
+    text, other = set(_HYDRAS_TEXT_KEYS), set[str]()
+    for section, schema in schemas:
+        for field in dataclasses.fields(schema):
+            (text if _TEXT_TYPE.fullmatch(str(field.type)) else other).add(f"{section}.{field.name}")
+    return text - other
+
+
+def as_typed(argument: str, sweeps: bool, text_keys: Collection[str]) -> str:
+    """Accents and brackets are common in paths, and a folder named 1.10 is not the number 1.1."""
+    key, equals, value = argument.partition("=")
+    if argument.startswith("-") or not equals:
+        return argument
+    if _parse(argument) is None:
+        choices = _COMMA_OUTSIDE_BRACKETS.split(value) if sweeps else [value]
+        return f"{key}={','.join(map(_quoted, choices))}"
+    if key.lstrip("+") in text_keys:
+        return f"{key}={_CHOICE.sub(lambda choice: _as_text(choice[0]), value)}"
+    return argument
+
+
+def swept_keys(arguments: list[str]) -> list[str]:
+    overrides = filter(None, map(_parse, arguments))
+    return [override.key_or_group for override in overrides if override.is_sweep_override()]
+
+
+def find_user_dir(arguments: list[str], sweeps: bool) -> str | None:
+    """Read from the command line, because plugins must register before Hydra composes."""
+    given = [argument for argument in arguments if argument.lstrip("+").startswith("common.user_dir=")]
+    if not given:
+        return None
+    override = OverridesParser.create().parse_override(as_typed(given[-1], sweeps, ["common.user_dir"]))
+    if override.is_sweep_override():
+        raise ConfigError("common.user_dir cannot be swept. Give one folder that registers everything.")
+    value = override.value()
+    return None if value is None else str(value)
+
+
+def _as_text(choice: str) -> str:
+    override = _parse(f"key={choice}")
+    value = None if override is None or override.is_sweep_override() else override.value()
+    return _quoted(choice.strip()) if isinstance(value, (int, float)) and str(value) != choice.strip() else choice
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, quote=Quote.single).with_quotes()
+
+
+def _parse(argument: str) -> Override | None:
+    try:
+        return OverridesParser.create().parse_override(argument)
+    except HydraException:
+        return None

@@ -1,0 +1,80 @@
+"""Loads a checkpoint's optimizer state by parameter name, so that the groups may differ from the saved ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from halfstep.optimizers.common.parameters import parameters_of
+from halfstep.training.checkpoint.store import Checkpoint
+from halfstep.training.updater import Updater
+
+Group = dict[str, Any]
+
+_MEMBERSHIP = ("params", "param_names")
+
+
+def names_by_group(updater: Updater) -> list[list[str]]:
+    names = {param: name for name, param in updater.params.items()}
+    return [[names.get(param, "") for param in group["params"]] for group in updater.optimizer.param_groups]
+
+
+def load_optimizer(updater: Updater, checkpoint: Checkpoint, saved: dict[str, Any], regrouped: bool) -> None:
+    """Keeps this run's betas, eps, decay and clip norm, and after a change of groups all of its options."""
+    optimizer, ours = updater.optimizer, names_by_group(updater)
+    theirs = _saved_names(checkpoint, saved, updater)
+    kept = {*updater.configured_keys, *(optimizer.defaults if regrouped else ())} - {*_MEMBERSHIP, "state_formats"}
+    configured = [{key: group[key] for key in kept & group.keys()} for group in optimizer.param_groups]
+    if theirs == ours:
+        sources, keys = saved["param_groups"], parameters_of(saved["param_groups"])
+    else:
+        sources, keys = _regrouped(saved["param_groups"], theirs, ours)
+
+    optimizer.state.clear()  # so that the old state and the new never add up
+    state = {}
+    for index, (key, param) in enumerate(zip(keys, parameters_of(optimizer.param_groups), strict=True)):
+        if (entry := saved["state"].get(key)) is not None:
+            cut = dict.fromkeys(entry, param) if not updater.driver.is_fused or _has_rows_of(param, entry) else {}
+            state[index] = checkpoint.fetch(f"optimizer.state.{key}", entry, cut)
+    groups, first = [], 0
+    for source, names, settings in zip(sources, ours, configured, strict=True):
+        rest = {key: value for key, value in source.items() if key not in kept}
+        groups.append({**rest, **settings, "params": list(range(first, first + len(names)))})
+        first += len(names)
+    optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
+    for group, settings in zip(optimizer.param_groups, configured, strict=True):
+        group.update(settings)
+
+
+def _saved_names(checkpoint: Checkpoint, saved: dict[str, Any], updater: Updater) -> list[list[str]]:
+    groups, ours = saved["param_groups"], names_by_group(updater)
+    if "optimizer_names" in checkpoint.contents:
+        return checkpoint.contents["optimizer_names"]
+    # The first release recorded names only where the optimizer did, and made one group in the model's order.
+    if all("param_names" in group for group in groups):
+        return [list(group["param_names"]) for group in groups]
+    return [list(updater.params)] if len(groups) == 1 and len(ours) > 1 else ours
+
+
+def _regrouped(groups: list[Group], theirs: list[list[str]], ours: list[list[str]]) -> tuple[list[Group], list[Any]]:
+    """For each of our groups the saved one that it continues, and for each of our parameters its saved key."""
+    places = {
+        name: (group, key)
+        for group, names in zip(groups, theirs, strict=True)
+        for name, key in zip(names, group["params"], strict=True)
+    }
+    for name in sorted(places.keys() ^ {name for names in ours for name in names}):
+        there, here = ("trained", "frozen") if name in places else ("frozen", "trained")
+        raise ValueError(f"{name} was {there} there, and is {here} here. Use checkpoint.finetune_from_model.")
+    sources = []
+    for names in ours:
+        source = {key: value for key, value in places[names[0]][0].items() if key != "state_formats"}
+        sources.append({**source, "param_names": names} if "param_names" in source else source)
+    return sources, [places[name][1] for names in ours for name in names]
+
+
+def _has_rows_of(param: Tensor, entry: dict[str, Any]) -> bool:
+    """Not so for a long vector with block scales, saved unsharded. The optimizer decodes it whole, then cuts it."""
+    tensors = [value for value in entry.values() if isinstance(value, Tensor) and value.dim()]
+    return all(value.shape[:1] == param.shape[:1] for value in tensors)

@@ -1,0 +1,106 @@
+"""The three kinds of optimizer that a run can have, behind one interface."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep.ops.tensors.sharding import local_part
+from halfstep.optimizers import FusedOptimizer, state_bytes
+from halfstep.optimizers.common.parameters import parameters_of
+from halfstep.scalers import LossScaler, MasterWeights
+
+#: Builds the configured optimizer from parameters or groups, and further keywords.
+Builder = Callable[..., Optimizer]
+
+
+class Driver(Protocol):
+    """An optimizer, with whatever it cannot do by itself done for it."""
+
+    optimizer: Optimizer
+    #: Whether it is halfstep's own: it allocates its state ahead of time, and reads the lr on the device.
+    is_fused: bool
+
+    @property
+    def backend(self) -> str: ...
+
+    def prepare(self) -> None:
+        """Allocates what can be allocated before the first step."""
+
+    def bytes_per_param(self) -> float:
+        """Weight, gradient and state. An optimizer that is not fused has no state to count before its first step."""
+
+    def clip(self, scaler: LossScaler, batches: int) -> Tensor | None:
+        """Clips the gradients and returns their norm, unless the optimizer's step does that."""
+
+    def full_precision(self, param: Tensor) -> Tensor | None:
+        """The weight in fp32, if the optimizer keeps more of it than the model does."""
+
+
+class FusedDriver(Driver):
+    optimizer: FusedOptimizer
+    is_fused = True
+
+    def __init__(self, build: Builder, params: Any, clip_norm: float | None) -> None:
+        optimizer = build(params, **({} if clip_norm is None else {"max_grad_norm": clip_norm}))
+        assert isinstance(optimizer, FusedOptimizer)
+        self.optimizer = optimizer
+
+    @property
+    def backend(self) -> str:
+        return self.optimizer.backend
+
+    def prepare(self) -> None:
+        self.optimizer.prepare()
+
+    def bytes_per_param(self) -> float:
+        return self.optimizer.bytes_per_param()
+
+    def full_precision(self, param: Tensor) -> Tensor:
+        return self.optimizer.full_precision(param)
+
+
+class MastersDriver(Driver):
+    optimizer: MasterWeights
+    is_fused = False
+    backend = "torch+masters"
+
+    def __init__(self, build: Builder, params: Any, clip_norm: float | None) -> None:
+        self.optimizer = MasterWeights(params, build, max_grad_norm=clip_norm)
+
+    def bytes_per_param(self) -> float:
+        return self.optimizer.bytes_per_param()
+
+    def full_precision(self, param: Tensor) -> Tensor:
+        return self.optimizer.full_precision(param)
+
+
+class PlainDriver(Driver):
+    """Any torch optimizer, stepping on the model's own weights. It may not know about parameters with names."""
+
+    is_fused = False
+    backend = "torch"
+
+    def __init__(self, build: Builder, params: list[Any], clip_norm: float | None) -> None:
+        self.optimizer = build(
+            [
+                {**item, "params": [param for _, param in item["params"]]} if isinstance(item, dict) else item[1]
+                for item in params
+            ]
+        )
+        self._clip_norm = clip_norm
+
+    def bytes_per_param(self) -> float:
+        parts = [local_part(param) for param in parameters_of(self.optimizer.param_groups)]
+        return (2 * sum(part.nbytes for part in parts) + state_bytes(self.optimizer)) / sum(map(torch.numel, parts))
+
+    def clip(self, scaler: LossScaler, batches: int) -> Tensor | None:
+        if not self._clip_norm:
+            return None
+        scaler.unscale_(self.optimizer)
+        norm = nn.utils.clip_grad_norm_(parameters_of(self.optimizer.param_groups), self._clip_norm * batches)
+        return local_part(norm).float() / batches

@@ -1,0 +1,47 @@
+"""Reads metrics.jsonl, which a killed run may leave with half a line, and an editor with blank ones."""
+
+from __future__ import annotations
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+METRICS = "metrics.jsonl"
+
+
+def parse_row(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    step = row.get("step") if isinstance(row, dict) else None
+    return row if isinstance(step, (int, float)) and math.isfinite(step) else None
+
+
+def read_rows(path: Path) -> tuple[list[dict[str, Any]], list[int]]:
+    """The rows, and the numbers of the lines that are neither a row, nor blank, nor cut off at the end."""
+    rows, unreadable = [], []
+    with path.open("rb") as stream:
+        for number, line in enumerate(stream, start=1):
+            if (row := parse_row(line)) is not None:
+                rows.append(row)
+            elif line.endswith(b"\n") and line.decode("utf-8-sig", "replace").strip():
+                unreadable.append(number)
+    return rows, unreadable
+
+
+def drop_rows_after(path: Path, steps: int) -> None:
+    """A killed run may have logged steps, or half a line, that its checkpoint lacks. They are about to run again."""
+    path.touch()
+    with path.open("rb+") as stream:
+        kept, last = 0, b"\n"
+        for line in stream if steps else ():
+            row = parse_row(line)
+            if row["step"] > steps if row else not line.endswith(b"\n"):
+                break
+            kept, last = kept + len(line), line
+        stream.seek(kept)
+        stream.truncate()
+        if not last.endswith(b"\n"):
+            stream.write(b"\n")
