@@ -206,7 +206,7 @@ def test_the_pictures_show_the_numbers(sweep):
     sweep.add("precision=fp32", 2.0)
     sweep.add("precision=fp16", 2.01, 10, scale=1024.0)
     sweep.add("precision=bf16", 1e9, 14)
-    painter = plots._Painter(Comparison(find_runs([sweep.folder]), Tolerance(1, in_percent=True)))
+    painter = painter_of(sweep)
 
     losses, gaps = painter.loss().axes
     np.testing.assert_allclose(losses.lines[1].get_xydata(), [[1, 4.01], [2, 3.01], [3, 2.01]])
@@ -218,9 +218,80 @@ def test_the_pictures_show_the_numbers(sweep):
     assert skips.get_xydata().tolist() == [[2, 10]]
 
     memory = painter.memory().axes[0]
-    assert [bars.lines[0].get_xydata().tolist() for bars in memory.containers] == [[[16, 2.0]], [[10, 2.01]]]
-    assert memory.get_ylim()[1] < 2.1
+    np.testing.assert_allclose([bars.lines[0].get_xydata()[0] for bars in memory.containers], [[16, 0], [10, 0.01]])
+    assert memory.get_ylim()[1] < 0.1
     assert memory.get_legend().texts[2].get_text() == "#3 bf16 (off the scale at 1e+09)"
+
+
+def painter_of(sweep):
+    return plots._Painter(Comparison(find_runs([sweep.folder]), Tolerance(1, in_percent=True)))
+
+
+def test_the_error_bar_is_that_of_the_paired_gap(sweep):
+    for seed, (full, gap) in enumerate([(2.0, 0.01), (2.5, 0.02), (3.0, 0.03)]):
+        sweep.add(f"precision=fp32 common.seed={seed}", full)
+        sweep.add(f"precision=bf16 common.seed={seed}", full + gap, 14)
+    (bar,) = painter_of(sweep).memory().axes[0].containers[1].lines[2]
+    np.testing.assert_allclose(bar.get_segments(), [[[14, 0.01], [14, 0.03]]])
+
+
+def test_a_mean_curve_ends_with_its_first_seed(sweep):
+    sweep.add("common.seed=1", 2.0)
+    metrics = sweep.add("common.seed=2", 4.0, status="interrupted") / "metrics.jsonl"
+    metrics.write_text("".join(metrics.read_text().splitlines(keepends=True)[:2]))
+    np.testing.assert_allclose(painter_of(sweep).loss().axes[0].lines[0].get_ydata(), [5, 4, np.nan])
+
+
+def test_blank_and_damaged_lines_drop_no_later_row(sweep):
+    metrics = sweep.add([]) / "metrics.jsonl"
+    first, second, third = metrics.read_text().splitlines()
+    metrics.write_bytes(f"\ufeff{first}\r\n   \r\n{second}\n\n{third}".encode())
+    assert [row["step"] for row in find_runs([sweep.folder])[0].steps()] == [1, 2, 3]
+    assert "left out" not in sweep.report()
+    metrics.write_text(f"{first}\n{second[:9]}\n{third}\n")
+    assert [row["step"] for row in find_runs([sweep.folder])[0].steps()] == [1, 3]
+    assert "are left out: 1, from line 2." in sweep.report()
+
+
+def test_runs_on_other_data_are_not_ranked_together(sweep):
+    for data, loss in ("easy", 1.0), ("hard", 5.0):
+        sweep.add(f"task.data={data} task.dim=64", loss + 0.1)
+        sweep.add(f"task.data={data} task.dim=128", loss)
+    text = sweep.report()
+    assert "Lowest loss among #1, #2: #2 " in text and "Lowest loss among #3, #4: #4 " in text
+    assert all(map(painter_of(sweep)._is_on_scale, painter_of(sweep)._rows))
+    assert "other data: #3, #4." in sweep.report("--baseline", sweep.folder / "0")
+    assert sweep.column("baseline_row") == ["1", "1", "", ""]
+
+
+def test_a_run_that_changed_its_settings_on_the_way_is_not_credited_with_the_last_ones(sweep):
+    change = "optimizer.moments, from fp32 to int8 after update 2"
+    sweep.add("precision=fp32")
+    sweep.add("precision=bf16 optimizer.moments=int8", size=8, changed=[change])
+    text = sweep.report()
+    assert f"#2 (run 1) resumed with other settings: {change}." in text
+    assert sweep.column("cheapest") == ["true", ""]
+
+
+def test_a_run_that_predates_a_key_is_compared_with_one_that_has_it(sweep):
+    path = sweep.add("precision=fp32") / ".hydra" / "config.yaml"
+    config = OmegaConf.load(path)
+    del config.common.compile, config.optimization.groups, config.optimization.decay_biases_and_norms
+    OmegaConf.save(config, path)
+    sweep.add("precision=bf16")
+    sweep.report()
+    assert sweep.column("baseline_row") == ["1", "1"] and "common.compile" not in sweep.heading
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_no_cell_is_a_formula_whatever_a_spreadsheet_splits_on(sweep, delimiter):
+    for number, name in enumerate(["a;=2+2", 'b;"=2+2', "c\t+1", "d; @x", "e\n-1"]):
+        sweep.add(f"optimization.max_update={number + 1}").rename(sweep.folder / name)
+    sweep.report()
+    assert sweep.column("runs")[0] == "a;'=2+2"
+    with (sweep.folder / "report.csv").open(encoding="utf-8", newline="") as stream:
+        cells = [cell for line in csv.reader(stream, delimiter=delimiter) for cell in line]
+    assert [cell for cell in cells if cell.lstrip().startswith(("=", "+", "-", "@"))] == []
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

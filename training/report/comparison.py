@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.training.report.runs import ReportError, Run, Settings
+from halfstep.training.settings import GROUPS_PREFIX
 
 _MOMENT_DTYPES = ("optimizer.momentum_dtype", "optimizer.variance_dtype")
 # How numbers are stored and computed, as opposed to what is trained.
@@ -18,16 +19,21 @@ _PRECISION_GROUPS = ("precision", "scaler")
 _PRECISION_KEYS = {
     *_MOMENT_DTYPES,
     "comm.dtype",
+    "optimization.exact_accumulation",
     "optimization.master_weights",
     "optimizer.backend",
     "optimizer.compensation_buffer_dtype",
     "optimizer.fp16_adam_stats",
+    "optimizer.gradients",
     "optimizer.moments",
     "optimizer.rounding",
     "optimizer.use_kahan_summation",
     "optimizer.use_old_adam",
     "optimizer.weights",
 }
+# Models that differ only in these still answer the same question, so their losses can be ranked.
+_MODEL_KEYS = {"task.layers", "task.dim", "task.heads", "task.dropout"}
+_DATA_KEYS = ("task", "task.data", "task.valid_data")
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,13 @@ class Row:
     @functools.cached_property
     def items(self) -> frozenset[tuple[str, Any]]:
         return frozenset(self.settings.items())
+
+    @functools.cached_property
+    def task(self) -> frozenset[tuple[str, Any]]:
+        """The settings that may change what the loss measures."""
+        return frozenset(
+            item for item in self.items if item[0].partition(".")[0] == "task" and item[0] not in _MODEL_KEYS
+        )
 
     @property
     def finished(self) -> list[Run]:
@@ -126,7 +139,10 @@ class Comparison:
         chosen = None if baseline is None else _row_of(self.rows, baseline)
         full_precision = [row for row in self.rows if row.finished and _is_fp32(row.settings)]
         for row in self.rows:
-            row.baseline = chosen or _baseline_for(row, full_precision)
+            if chosen is None:
+                row.baseline = _baseline_for(row, full_precision)
+            elif not (row.settings and chosen.settings) or _has_same_data(row, chosen):
+                row.baseline = chosen
         self.baselines = [row for row in self.rows if any(other.baseline is row for other in self.rows)]
 
     def cheapest(self, baseline: Row) -> Row | None:
@@ -175,13 +191,24 @@ def _differing_keys(runs: Sequence[Run]) -> list[str]:
 def _is_fp32(settings: Settings) -> bool:
     moments = settings.get("optimizer.moments")
     formats = [moments] if moments else [settings.get(key) for key in _MOMENT_DTYPES]
+    formats += [value for key, value in settings.items() if _as_optimizer_key(key) == "optimizer.moments"]
+    if settings.get("optimizer.gradients") in ("int8", "release"):
+        return False
     wide = all(name in (None, "fp32", "float32", "float", "torch.float32") for name in formats)
     wide_wire = settings.get("comm.dtype") in (None, "fp32")
     return settings.get("precision") == "fp32" and wide and wide_wire and not settings.get("optimizer.fp16_adam_stats")
 
 
 def _is_about_precision(key: str) -> bool:
-    return key in _PRECISION_KEYS or key.partition(".")[0] in _PRECISION_GROUPS
+    return _as_optimizer_key(key) in _PRECISION_KEYS or key.partition(".")[0] in _PRECISION_GROUPS
+
+
+def _as_optimizer_key(key: str) -> str:
+    return f"optimizer.{key.rpartition('.')[2]}" if key.startswith(GROUPS_PREFIX) else key
+
+
+def _has_same_data(row: Row, other: Row) -> bool:
+    return all(row.settings.get(key) == other.settings.get(key) for key in _DATA_KEYS)
 
 
 def _baseline_for(row: Row, candidates: Sequence[Row]) -> Row | None:

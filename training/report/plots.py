@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from halfstep.training.report.comparison import Comparison, Row
+from halfstep.training.report.comparison import Comparison, Row, Spread
 from halfstep.training.report.runs import Run, finite
 from halfstep.training.report.text import printable, spell
 
@@ -133,42 +133,47 @@ class _Painter:
         return figure
 
     def memory(self) -> Figure | None:
+        """The gap that the verdict uses. The losses themselves would show the seeds' noise, which pairing cancels."""
         comparison = self._comparison
-        points = {row: (size, row.loss) for row in self._rows if row.loss and (size := row.mean("bytes_per_param"))}
+        sizes = {row: size for row in self._rows if row.loss and (size := row.mean("bytes_per_param"))}
+        # With several baselines, a tolerance in percent is a different number of nats for each.
+        in_percent = comparison.tolerance.in_percent and len(comparison.baselines) > 1
+        gaps = {row: _scaled(row.gap, row.baseline_loss if in_percent else None) for row in sizes if row.gap}
+        points = gaps or {row: row.loss for row in sizes if row.loss}
         if not points:
             return None
         figure = Figure(figsize=(7.5, 4.8))
         axes = figure.subplots()
-        for baseline in comparison.baselines:
-            level = baseline.baseline_loss
-            if level is not None and self._is_on_scale(baseline):
-                axes.axhline(level, color="black", linewidth=0.8)
-                axes.axhspan(level, level + comparison.tolerance.nats(level), color="#009e73", alpha=0.1, linewidth=0)
+        title, height = "Memory against loss", "validation loss (nats)"
+        if any(point.std is not None for point in points.values()):
+            title += f", with the standard deviation of the {'gap' if gaps else 'loss'} over seeds"
+        if gaps:
+            level = next(iter(gaps)).baseline_loss or 0
+            tolerance = comparison.tolerance.amount if in_percent else comparison.tolerance.nats(level)
+            axes.axhline(0, color="black", linewidth=0.8)
+            axes.axhspan(0, tolerance, color="#009e73", alpha=0.1, linewidth=0)
+            title += f"\nshaded: within {comparison.tolerance} of {comparison.reference}; circled: the cheapest"
+            height = f"validation loss minus {comparison.reference}, same seed ({'%' if in_percent else 'nats'})"
         styles = {row: self._point(row) for row in points}
         cheapest = {comparison.cheapest(baseline) for baseline in comparison.baselines}
-        for row, (size, loss) in points.items():
+        for row, point in points.items():
             if self._is_on_scale(row):
-                axes.errorbar(size, loss.mean, loss.std, capsize=3, elinewidth=0.8, **styles[row])
+                axes.errorbar(sizes[row], point.mean, point.std, capsize=3, elinewidth=0.8, **styles[row])
                 if row in cheapest:
-                    axes.plot(size, loss.mean, "o", markersize=19, markerfacecolor="none", markeredgecolor="black")
+                    axes.plot(sizes[row], point.mean, "o", markersize=19, markerfacecolor="none", color="black")
             else:
                 styles[row]["marker"] = "^"
-                axes.plot(size, 1, transform=axes.get_xaxis_transform(), clip_on=False, **styles[row])
+                axes.plot(sizes[row], 1, transform=axes.get_xaxis_transform(), clip_on=False, **styles[row])
         axes.use_sticky_edges = False
         axes.margins(0.08)
-        axes.set(xlabel="bytes per parameter: weights, gradients and optimizer state", ylabel="validation loss (nats)")
-        title = "Memory against loss"
-        if any(loss.std is not None for _, loss in points.values()):
-            title += ", with the standard deviation over seeds"
-        if comparison.baselines:
-            title += f"\nshaded: within {comparison.tolerance} of {comparison.reference}; circled: the cheapest"
+        axes.set(xlabel="bytes per parameter: weights, gradients and optimizer state", ylabel=height)
         axes.set_title(title, loc="left", pad=12)
         self._legend(axes, styles)
         return figure
 
     def _is_on_scale(self, row: Row) -> bool:
-        """Neither diverged nor far worse than the middle row. If all diverged, that is the picture."""
-        losses = sorted(other.loss.mean for other in self._rows if other.loss)
+        """Neither diverged nor far worse than the middle row of its task. If all diverged, that is the picture."""
+        losses = sorted(other.loss.mean for other in self._rows if other.loss and other.task == row.task)
         if not losses:
             return True
         if any(run.status == "diverged" for run in row.runs) and not row.loss:
@@ -218,10 +223,14 @@ class _Painter:
 
 
 def _mean(curves: Sequence[np.ndarray]) -> np.ndarray:
-    """Over the seeds that reached each point."""
-    counts = np.isfinite(curves).sum(axis=0)
-    mean: np.ndarray = np.nansum(curves, axis=0) / np.where(counts, counts, np.nan)
+    """Only where every seed has a value. Past the first one's end, the mean would jump to that of the others."""
+    mean: np.ndarray = np.mean(curves, axis=0)
     return mean
+
+
+def _scaled(gap: Spread, whole: float | None) -> Spread:
+    factor = 100 / abs(whole) if whole else 1
+    return Spread(gap.mean * factor, None if gap.std is None else gap.std * factor)
 
 
 def _fit(axes: Any, lines: Sequence[np.ndarray]) -> None:

@@ -15,19 +15,13 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from halfstep.training.metrics_file import METRICS, read_rows
+from halfstep.training.settings import BOOKKEEPING, defaults_for, flatten
+
 Settings = dict[str, Any]
 
-# These change nothing that a run computes.
-_BOOKKEEPING = {
-    "checkpoint.no_save",
-    "checkpoint.save_dir",
-    "checkpoint.save_interval_updates",
-    "common.log_interval",
-    "common.no_progress_bar",
-    "common.tensorboard",
-    "common.user_dir",
-    "dataset.validate_interval_updates",
-}
+#: Stands among the settings for those that a resumed run changed on its way.
+CHANGED = "changed"
 _PRECISIONS = {
     ("float32", None): "fp32",
     ("bfloat16", None): "bf16",
@@ -62,16 +56,17 @@ class Run:
     def number(self, key: str) -> float | None:
         return finite(self.summary.get(key))
 
-    def steps(self) -> Iterator[dict[str, Any]]:
-        """The rows of metrics.jsonl. A run that was killed, or is still going, may end in half a line."""
+    def steps(self) -> list[dict[str, Any]]:
+        return self._metrics()[0]
+
+    def unreadable_lines(self) -> list[int]:
+        return self._metrics()[1]
+
+    def _metrics(self) -> tuple[list[dict[str, Any]], list[int]]:
         try:
-            with (self.folder / "metrics.jsonl").open("rb") as stream:
-                for line in stream:
-                    row = json.loads(line)
-                    if isinstance(row, dict) and finite(row.get("step")):
-                        yield row
-        except (OSError, ValueError):
-            return
+            return read_rows(self.folder / METRICS)
+        except OSError:
+            return [], []
 
 
 def finite(value: Any) -> float | None:
@@ -121,6 +116,8 @@ def _read_run(folder: Path, name: str) -> Run | None:
         cause = error.strerror if isinstance(error, OSError) else error
         summary = {"status": "unreadable", "reason": f"Cannot read summary.json: {cause}."}
     settings = _settings_of(config) if ours else {}
+    if settings and isinstance(summary.get(CHANGED), list):
+        settings[CHANGED] = "; ".join(map(str, summary[CHANGED]))
     seed = str(settings.pop("common.seed", ""))
     overrides = _read_yaml(folder / ".hydra" / "overrides.yaml") or []
     keys = tuple(str(override).partition("=")[0].lstrip("+~") for override in overrides)
@@ -136,7 +133,9 @@ def _read_yaml(path: Path) -> Any:
 
 def _settings_of(config: dict[str, Any]) -> Settings:
     """Spelt as on the command line: `optimizer` for `optimizer._name`, and `precision` for the two dtypes."""
-    settings = {key.removesuffix("._name"): value for key, value in _flatten(config) if key not in _BOOKKEEPING}
+    values = dict(flatten(config))
+    values.update({key: value for key, value in defaults_for(values).items() if key not in values})
+    settings = {key.removesuffix("._name"): _plain(value) for key, value in values.items() if key not in BOOKKEEPING}
     dtypes = settings.get("precision.weights"), settings.get("precision.autocast")
     if dtypes in _PRECISIONS:
         settings = {key: value for key, value in settings.items() if not key.startswith("precision.")}
@@ -144,10 +143,5 @@ def _settings_of(config: dict[str, Any]) -> Settings:
     return settings
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            plain = value is None or isinstance(value, (bool, int)) or finite(value) is not None
-            yield f"{prefix}{key}", value if plain else str(value)
+def _plain(value: Any) -> Any:
+    return value if value is None or isinstance(value, (bool, int)) or finite(value) is not None else str(value)

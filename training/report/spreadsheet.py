@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import csv
+import re
 from pathlib import Path
 from typing import Any
 
 from halfstep.training.report.comparison import Comparison, Row
+
+# A spreadsheet may split on semicolons or tabs instead of commas, and then it ignores our quotes too.
+_BEFORE_FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[=+\-@])|^(?=[\t\r])""")
 
 
 def write_csv(comparison: Comparison, path: Path) -> None:
@@ -37,6 +41,7 @@ def _record(comparison: Comparison, row: Row) -> dict[str, Any]:
         "backend": row.backend,
         "runs": "; ".join(run.name for run in row.runs),
         "reason": " ".join(" ".join(reasons).split()),
+        "valid_loss_averaged": row.mean("valid_loss_averaged"),
     }
 
 
@@ -49,6 +54,4 @@ def _cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula. The apostrophe keeps it text."""
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
-        return f"'{value}"
-    return value
+    return _BEFORE_FORMULA.sub(r"\1'", value) if isinstance(value, str) else value

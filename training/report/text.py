@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from halfstep.training.report.comparison import Comparison, Row, Spread
+from halfstep.training.report.runs import CHANGED, Run
 
 _NOTHING = "-"
 
@@ -19,7 +20,7 @@ def describe(comparison: Comparison) -> str:
 
 def label(comparison: Comparison, row: Row) -> str:
     """The settings that set the row apart, as they would be typed."""
-    keys = [key for key in comparison.columns if key in row.settings]
+    keys = [key for key in comparison.columns if key in row.settings and key != CHANGED]
     return " ".join(shlex.quote(f"{key}={spell(row.settings[key])}") for key in keys) or printable(row.runs[0].name)
 
 
@@ -51,6 +52,8 @@ def _table(comparison: Comparison) -> Iterator[str]:
         add("seeds", lambda row: str(len(row.runs)))
     add("status", lambda row: row.status, numeric=False)
     add("valid loss", lambda row: _spread(row.loss))
+    if any(row.mean("valid_loss_averaged") is not None for row in rows):
+        add("averaged", lambda row: _number(row.mean("valid_loss_averaged"), 4))
     add(f"vs {comparison.reference}", lambda row: "baseline" if row.baseline is row else _spread(row.gap, "+"))
     add("%", lambda row: "" if row.baseline is row else _number(row.gap_percent, 2, "+"))
     if len(comparison.baselines) > 1:
@@ -70,31 +73,50 @@ def _table(comparison: Comparison) -> Iterator[str]:
 
 
 def _setting(key: str, row: Row) -> str:
-    return spell(row.settings[key]) if key in row.settings else ""
+    if key not in row.settings:
+        return ""
+    return "yes" if key == CHANGED else spell(row.settings[key])
 
 
 def _problems(comparison: Comparison) -> Iterator[str]:
     places: dict[tuple[str, str], dict[int, list[str]]] = {}
     for row in comparison.rows:
         for run in row.runs:
-            if not run.finished:
-                problem = run.status, str(run.summary.get("reason") or "No reason was recorded.")
-            elif not run.settings:
-                problem = "not compared", "Cannot read the settings in .hydra/config.yaml."
-            else:
-                continue
-            places.setdefault(problem, {}).setdefault(row.number, []).append(run.name)
+            for problem in _problems_of(run):
+                places.setdefault(problem, {}).setdefault(row.number, []).append(run.name)
     for (status, reason), by_row in places.items():
         where = ", ".join(f"#{number} (run {', '.join(names)})" for number, names in by_row.items())
         yield printable(f"{where} {status}: {' '.join(reason.split())}")
 
 
+def _problems_of(run: Run) -> Iterator[tuple[str, str]]:
+    if not run.finished:
+        yield run.status, str(run.summary.get("reason") or "No reason was recorded.")
+    elif not run.settings:
+        yield "not compared", "Cannot read the settings in .hydra/config.yaml."
+    if CHANGED in run.settings:
+        yield "resumed with other settings", f"{run.settings[CHANGED]}."
+    if lines := run.unreadable_lines():
+        yield "damaged", f"Lines of metrics.jsonl that cannot be read are left out: {len(lines)}, from line {lines[0]}."
+
+
+def _lowest_losses(comparison: Comparison) -> Iterator[str]:
+    """One for each task, because the losses of different tasks or data say nothing about each other."""
+    tasks: dict[Any, dict[Row, float]] = {}
+    for row in comparison.rows:
+        if row.loss and row.status == "finished" and row.settings:
+            tasks.setdefault(row.task, {})[row] = row.loss.mean
+    for losses in tasks.values():
+        if len(losses) > 1:
+            lowest = min(losses, key=losses.__getitem__)
+            among = f" among {', '.join(f'#{row.number}' for row in losses)}" if len(tasks) > 1 else ""
+            yield f"Lowest loss{among}: #{lowest.number} {label(comparison, lowest)}, with {_spread(lowest.loss)}."
+
+
 def _verdicts(comparison: Comparison) -> Iterator[str]:
     several = len(comparison.baselines) > 1
     if several:
-        losses = {row: row.loss.mean for row in comparison.rows if row.loss and row.status == "finished"}
-        if lowest := min(losses, key=losses.__getitem__, default=None):
-            yield f"Lowest loss: #{lowest.number} {label(comparison, lowest)}, with {_spread(lowest.loss)}."
+        yield from _lowest_losses(comparison)
     for baseline in comparison.baselines:
         if several and sum(row.baseline is baseline for row in comparison.rows) == 1:
             continue  # as in a sweep of learning rates, where there is nothing to choose
@@ -109,7 +131,9 @@ def _verdicts(comparison: Comparison) -> Iterator[str]:
             cost += f" instead of {_number(full, 2)}, loss {_spread(best.gap, '+')}"
         yield f"Cheapest {within}: #{best.number} {label(comparison, best)}, with {cost}."
     alone = [f"#{row.number}" for row in comparison.rows if row.finished and row.settings and row.baseline is None]
-    if alone:
+    if alone and comparison.reference != "fp32":
+        yield f"Not compared, because the baseline has another task or other data: {', '.join(alone)}."
+    elif alone:
         yield (
             f"No finished fp32 run matches {', '.join(alone)}. Add one with precision=fp32 optimizer.moments=fp32, "
             "or choose another with --baseline RUN_DIR."
