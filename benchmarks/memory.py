@@ -1,8 +1,8 @@
 """Peak memory and time of whole training steps: python benchmarks/memory.py [--device cuda] [part ...]
 
 bytes     each setting's peak beside bytes_per_param(), on 202M parameters with hardly any activations
-release   backward plus step on GPT-2 small, with and without gradients="release"
 whole     time and peak of forward, backward and step on GPT-2 small, beside torch's AdamW
+release   backward plus step on GPT-2 small, with and without gradients="release"
 """
 
 from __future__ import annotations
@@ -134,19 +134,19 @@ def report_release(options: argparse.Namespace) -> None:
 
 def report_whole(options: argparse.Namespace) -> None:
     settings = [STOCK, DEFAULT, INT8, INT4_RELEASED]
+    peaks = [peak_of(setting, GPT2_SMALL, options.batch, options.device)[0] for setting in settings]
     forward, rest, count = seconds_of(settings, options)
     seconds = [[a + b for a, b in zip(*halves, strict=True)] for halves in zip(forward, rest, strict=True)]
     print(f"\n{'whole step':<52}{'ms':>9}{'speed':>8}{'peak MiB':>10}{'B/param':>9}")
-    for setting, times in zip(settings, seconds, strict=True):
-        peak = peak_of(setting, GPT2_SMALL, options.batch, options.device)[0]
+    for setting, times, peak in zip(settings, seconds, peaks, strict=True):
         line = f"{setting!s:<52}{1000 * statistics.median(times):>9.1f}{median_ratio(seconds[0], times):>7.2f}x"
         print(f"{line}{peak / 2**20:>10.0f}{peak / count:>9.1f}", flush=True)
 
 
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
-    "release": report_release,
-    "whole": report_whole,
     "bytes": report_bytes,
+    "whole": report_whole,
+    "release": report_release,
 }
 
 
@@ -171,7 +171,7 @@ def main() -> None:
         torch.cuda.set_device(options.device)
     hardware = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
     print(f"{hardware}, torch {torch.__version__}; GPT-2 small takes {options.batch[0]} x {options.batch[1]} tokens")
-    for name, report in PARTS.items():  # times first, because measuring a peak on the CPU slows malloc for good
+    for name, report in PARTS.items():  # in this order, because on the CPU the peaks must come before the times
         if name in (options.parts or PARTS):
             report(options)
 

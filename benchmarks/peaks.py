@@ -13,22 +13,29 @@ import torch
 
 Result = TypeVar("Result")
 
-_M_MMAP_THRESHOLD = -3  # of glibc's mallopt
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
+_LARGEST_FROM_HEAP = 32 << 20  # what glibc settles on by itself
 
 
 def peak_bytes(work: Callable[[], Result], device: torch.device) -> tuple[int, Result]:
-    """Beyond what was held before. On a GPU it counts tensors, and on the CPU all of the process's resident pages."""
+    """Beyond what was held before. On a GPU it counts tensors, and on the CPU all of the process's resident pages.
+
+    On the CPU, call it before any other large work: tensors that are cut from a grown heap stay resident when freed.
+    """
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before, result = torch.cuda.memory_allocated(device), work()
         return torch.cuda.max_memory_allocated(device) - before, result
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 1 << 16)  # or freed tensors of up to 32 MiB would stay resident
+    libc.mallopt(_M_MMAP_THRESHOLD, 1 << 16)
     libc.malloc_trim(0)  # or the work would reuse freed memory that is still resident
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before, result = _resident("VmRSS"), work()
-    return _resident("VmHWM") - before, result
+    peak = _resident("VmHWM") - before
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_FROM_HEAP)
+    return peak, result
 
 
 def _resident(field: str) -> int:
