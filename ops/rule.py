@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import torch
@@ -44,6 +44,9 @@ class Rule:
 
     With `layer_factor(h, weight_norm, delta_norm)`, and the C++ method of that name on the two norms, each
     tensor's change is multiplied by the result.
+
+    Without `needs_count`, the rule asks only whether a step is the first. Its moments may then be loaded without a
+    step count, as torch's SGD saves them, and if they are missing, the count starts again.
     """
 
     moments: tuple[Moment, ...]
@@ -52,6 +55,7 @@ class Rule:
     source: str | None = None
     cpp_type: str = "Rule"
     layer_factor: Callable[[Hyper, Tensor, Tensor], Tensor] | None = None
+    needs_count: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "moments", tuple(self.moments))
@@ -65,13 +69,12 @@ class TwoStageRule(Rule):
     """An update with work in torch ops in its middle, such as Muon's matrix products.
 
     Its own `delta` advances the moments, sees a weight of zero, and returns a direction, which goes to a scratch
-    tensor. The optimizer transforms that. `second` has no moments; it gets the result, times `gain(shape)`, as its
-    gradient, and moves the weight.
+    tensor. The optimizer transforms that. `second` has no moments; it gets the result as its gradient, and moves the
+    weight.
     """
 
     second: Rule
     scratch_dtype: Callable[[torch.device], torch.dtype]
-    gain: Callable[[torch.Size], float]
 
 
 def bias_correction(beta: float, step: Tensor) -> Tensor:

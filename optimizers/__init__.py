@@ -6,6 +6,8 @@ from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.fairseq_adam import FairseqAdam
 from halfstep.optimizers.jukebox_adam import JukeboxAdam
 from halfstep.optimizers.lamb import LAMB
+from halfstep.optimizers.lion import Lion
+from halfstep.optimizers.muon import Muon
 from halfstep.optimizers.registration import (
     OPTIMIZERS,
     FusedConfig,
@@ -13,17 +15,21 @@ from halfstep.optimizers.registration import (
     build_optimizer,
     register_optimizer,
 )
+from halfstep.optimizers.sgd import SGD
 from halfstep.optimizers.state.footprint import state_bytes
 
 __all__ = [
     "LAMB",
     "OPTIMIZERS",
+    "SGD",
     "AdamW",
     "AnyPrecisionAdamW",
     "FairseqAdam",
     "FusedConfig",
     "FusedOptimizer",
     "JukeboxAdam",
+    "Lion",
+    "Muon",
     "OptimizerConfig",
     "build_optimizer",
     "register_optimizer",

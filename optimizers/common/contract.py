@@ -84,6 +84,11 @@ def _step(optimizer: Optimizer, grads: Sequence[Tensor | None], **arguments: Any
     optimizer.step(**arguments)
 
 
+def _set_option(optimizer: Optimizer, name: str, value: Any) -> None:
+    for group in optimizer.param_groups:
+        group[name] = value
+
+
 def _weights(optimizer: Optimizer) -> Tensor:
     read = optimizer.full_precision if isinstance(optimizer, FusedOptimizer) else torch.detach
     return torch.cat([read(param).cpu().double().flatten() for param in parameters_of(optimizer.param_groups)])
@@ -151,7 +156,7 @@ def _matches_float64(trial: _Trial) -> None:
     """The same rule in torch ops is the reference, with the unscaling and clipping done by hand."""
     optimizer = trial.start(max_grad_norm=20.0)
     exact = trial.start([weight.double() for weight in trial.values(0)], max_grad_norm=None, weights="native")
-    exact.param_groups[0]["backend"] = "portable"
+    _set_option(exact, "backend", "portable")
     start = _weights(exact)
     for step, scale in enumerate((2.0, 16.0, 0.5, 4.0), start=1):
         grads = [grad.double() / scale for grad in trial.values(step)]
@@ -185,6 +190,6 @@ def _follows_edits(trial: _Trial) -> None:
     trial.run(optimizer, (1,))
     for param in parameters_of(optimizer.param_groups):
         param.data.zero_()
-    optimizer.param_groups[0]["lr"] = 0.0
+    _set_option(optimizer, "lr", 0.0)
     trial.run(optimizer, (2,))
     _require(not _weights(optimizer).any(), "weights that were set to zero did not stay there at lr 0")

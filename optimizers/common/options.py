@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halfstep.errors import ConfigError, UnknownOptionError, describe_unknown
-from halfstep.ops.rule import Hyper, Rule
+from halfstep.ops.rule import Hyper, Rule, TwoStageRule
 from halfstep.optimizers.common import keywords
 
 Group = dict[str, Any]
@@ -79,7 +79,8 @@ def hyper_of(group: Group, rule: Rule) -> Hyper:
     lr = group["lr"]
     values = {"lr": lr if type(lr) is float and -_LR_SLACK < lr < math.inf else _parse_lr(lr)}
     values["ema_decay"] = _in_range("ema_decay", group["ema_decay"], limit=1) if keeps_average(group, rule) else 0.0
-    for name in rule.hyperparameters:
+    second = rule.second.hyperparameters if isinstance(rule, TwoStageRule) else ()
+    for name in rule.hyperparameters + second:
         if name in group and name in _BETA_POSITIONS:
             values[name] = _in_range(name, group[name], limit=1)
         elif name in group:

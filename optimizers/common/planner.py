@@ -13,7 +13,6 @@ from torch import Tensor
 from halfstep.ops import backends
 from halfstep.ops.formats.gradients import plain_gradient
 from halfstep.ops.formats.storage import Storage, grid_of
-from halfstep.ops.rule import TwoStageRule
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.step.plan import Plan, Selection
 from halfstep.ops.step.slot import Slot, Stage, stages_of
@@ -116,12 +115,10 @@ class Planner:
         slot = Slot(index, number, param, *first, runtime, lambda: optimizer.state.get(param), grid)
         slot.noise_seed, slot.noise_offset = (group["seed"] * _SEED_SPACING + index) % 2**32, first_element(param)
         if later:
-            assert isinstance(recipe.rule, TwoStageRule)
             rule, formats = later[0]
             flat = grid_of(weight.shape, by_rows=False)
             # Other bits than those with which the first stage rounded the moments.
             slot.then = replace(slot, rule=rule, storage=formats, grid=flat, noise_seed=slot.noise_seed ^ 1 << 31)
-            slot.then.gain = recipe.rule.gain(param.shape)
         elif not first.storage.depends_on_order and source.stride() == weight.stride():
             slot.order = memory_order(weight)
         return slot

@@ -39,7 +39,8 @@ def converted(
 
     They are all new, unless `in_place` lets those stay that fit as they are.
     """
-    count = 0 if without_moments else _step_of(saved)
+    without_moments = without_moments or starts_again(saved, rule)
+    count = 0 if without_moments else _step_of(saved if rule.needs_count else {"step": 1, **saved})
     present = [] if without_moments else zip(rule.moments, storage.moments, strict=True)
     sources = {
         form: _saved_format(saved, form, param)
@@ -63,6 +64,11 @@ def converted(
         _copy_unless_kept(state[storage.average.key], _checked(saved, storage.average.key, param.shape), param)
     others = {key: value for key, value in saved.items() if key not in {*state, *format_keys(storage)}}
     return {**state, **(others if in_place else copy.deepcopy(others))}
+
+
+def starts_again(saved: Mapping[str, Any], rule: Rule) -> bool:
+    """As SGD's state does when its momentum is turned on."""
+    return not rule.needs_count and any(saved.get(moment.name) is None for moment in rule.moments)
 
 
 def sendable(state: State) -> State:

@@ -25,7 +25,13 @@ def torch_state_dict(optimizer: FusedOptimizer) -> dict[str, Any]:
         for index, param in zip(indices, group["params"], strict=True):
             if settled := optimizer._state_of(param, create=False):
                 state, storage = settled
-                states[index] = {"step": state["step"].to("cpu", torch.float32)}
+                count = state["step"].to("cpu", torch.float32)
+                if optimizer.rule(group).needs_count:
+                    states[index] = {"step": count}
+                elif count and storage.moments:
+                    states[index] = {}
+                else:
+                    continue  # torch knows the first step by the lack of any state
                 for form in storage.moments:
                     states[index][form.key] = as_part_of(read_moment(state, form, param), param, param.shape)
         groups.append({**{key: value for key, value in group.items() if key not in ours}, "params": list(indices)})

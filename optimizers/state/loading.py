@@ -14,13 +14,16 @@ from halfstep.optimizers.common.naming import describe_parameter
 from halfstep.optimizers.common.options import Group, clip_norm_of, parse_option
 from halfstep.optimizers.state import templates
 from halfstep.optimizers.state.casts import CastCheck
-from halfstep.optimizers.state.convert import State, StateError, converted
+from halfstep.optimizers.state.convert import State, StateError, converted, starts_again
 from halfstep.optimizers.state.matching import aligned, is_keyed_by_name
 from halfstep.optimizers.state.recipe import Recipe
 from halfstep.optimizers.state.saved import BOOKKEEPING, check_version, extra_entries
 
 if TYPE_CHECKING:
     from halfstep.optimizers.base import FusedOptimizer
+
+# What torch's optimizers call their moments.
+_OTHER_MOMENTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "row_var", "variance"}
 
 
 @torch.no_grad()
@@ -104,6 +107,12 @@ def _holds_moments(entry: Mapping[str, Any], recipe: Recipe) -> bool:
 
 
 def _converted(entry: Mapping[str, Any], saved_group: Group, param: Tensor, recipe: Recipe) -> State:
+    if starts_again(entry, recipe.rule) and (
+        foreign := _OTHER_MOMENTS & {k for k, v in entry.items() if v is not None}
+    ):
+        raise StateError(
+            f"is that of another optimizer: it has {min(foreign)!r}, but not {recipe.rule.moments[0].name!r}"
+        )
     shared_step = {"step": saved_group["step"]} if "step" in saved_group else {}  # as apex has it
     if is_lazy(param):  # the first step converts it, once there is a shape
         return copy.deepcopy({**shared_step, **entry})

@@ -48,11 +48,12 @@ def comparable(theirs: Names, ours: Names) -> tuple[Names, Names]:
     """Both sides without the parts that only say how the model was wrapped."""
     if _all(theirs) == _all(ours):
         return theirs, ours
-    theirs, ours = (
-        [[".".join(part for part in str(name).split(".") if part not in _WRAPPERS) for name in names] for names in side]
-        for side in (theirs, ours)
-    )
+    theirs, ours = ([list(map(without_wrappers, names)) for names in side] for side in (theirs, ours))
     return _without_prefix(theirs, ours), _without_prefix(ours, theirs)
+
+
+def without_wrappers(name: Any) -> str:
+    return ".".join(part for part in str(name).split(".") if part not in _WRAPPERS)
 
 
 def _all(names: Names) -> set[str]:

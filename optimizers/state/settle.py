@@ -16,7 +16,7 @@ from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.common.naming import describe_parameter
 from halfstep.optimizers.common.options import Group
 from halfstep.optimizers.state.allocate import State, fits
-from halfstep.optimizers.state.convert import StateError, converted, format_keys
+from halfstep.optimizers.state.convert import StateError, converted, format_keys, starts_again
 
 _LAST_SEED = "_halfstep_seed"
 
@@ -39,6 +39,7 @@ def settle_state(
     state = {} if state is None else state
     given = _without_stale_scales(state, storage)
     starts_anew = "step" not in state and not any(form.key in state for form in storage.moments)
+    starts_anew |= starts_again(state, rule)
     try:
         settled = converted(given, param, rule, storage, in_place=True, without_moments=starts_anew)
     except StateError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -34,6 +35,7 @@ class Entry(Generic[ConfigT]):
     name: str
     cls: type
     dataclass: type[ConfigT]
+    built_in: bool = False
 
 
 class Registry(Generic[ConfigT]):
@@ -53,18 +55,26 @@ class Registry(Generic[ConfigT]):
         return self._entries[name]
 
     def register(self, name: str, dataclass: type[ConfigT] | None = None) -> Callable[[ClassT], ClassT]:
-        """A class decorator that registers the class and stores its config as the Hydra option `group=name`."""
+        """A class decorator that registers the class and stores its config as the Hydra option `group=name`.
+
+        A plugin's name overrides a built-in's, so that no new built-in can break a plugin. Two plugins clash.
+        """
+        # By who registers, not by the class: a plugin may register one of halfstep's classes under a name of its own.
+        built_in = sys._getframe(1).f_globals.get("__name__", "").startswith("halfstep.")
         schema = dataclass or self._config_base
 
         def decorate(cls: ClassT) -> ClassT:
-            if name in self._entries:
-                owner = self._entries[name].cls
+            taken = self._entries.get(name)
+            if taken and built_in and not taken.built_in:
+                return cls
+            if taken and taken.built_in == built_in:
+                owner = taken.cls
                 raise ConfigError(
                     f"Cannot register {cls.__module__}.{cls.__qualname__} as {self.group} {name!r}: "
                     f"{owner.__module__}.{owner.__qualname__} already has that name."
                 )
             ConfigStore.instance().store(group=self.group, name=name, node=self._node(name, schema))
-            self._entries[name] = Entry(name, cls, schema)
+            self._entries[name] = Entry(name, cls, schema, built_in)
             return cls
 
         return decorate

@@ -66,7 +66,7 @@ def test_a_downstream_task_optimizer_and_scaler_compose_and_sweep(train):
     [
         ("\nimport no_such_module", ["acme_optimizers.py:2", "no_such_module"]),
         ("def broken(:", ["SyntaxError"]),
-        (SGD.format(name="adam"), ["'adam'", "FairseqAdam already has that name"]),
+        (SGD.format(name="twice") * 2, ["'twice'", "already has that name"]),
         ("import halfstep\nhalfstep.register_task('t')(dict)", ["must extend halfstep.Task"]),
     ],
     ids=["import", "syntax", "duplicate", "not a task"],

@@ -1,0 +1,81 @@
+"""Lion (Chen et al., 2023)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from halfstep.ops.rule import Hyper, Moment, Rule
+from halfstep.optimizers.base import FusedOptimizer
+from halfstep.optimizers.common.keywords import Backend, Betas, Gradients, Moments, Rounding, Weights, describe_options
+from halfstep.optimizers.common.options import Group, parse_option
+from halfstep.optimizers.registration import FusedConfig, register_optimizer
+
+
+@dataclass
+class LionConfig(FusedConfig):
+    betas: Any = (0.9, 0.99)
+    weight_decay: float = 0.0
+
+
+@register_optimizer("lion", dataclass=LionConfig)
+@describe_options
+class Lion(FusedOptimizer):
+    """Moves every weight by lr, and keeps one moment where Adam keeps two:
+
+        p <- p (1 - lr wd) - lr sign(b1 m + (1 - b1) g)        m <- b2 m + (1 - b2) g
+
+    The paper advises a third to a tenth of AdamW's lr, and a weight decay that is larger by the same factor.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Tensor = 1e-4,
+        betas: Betas = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
+        moments: Moments = "fp32",
+        weights: Weights = "auto",
+        rounding: Rounding = "stochastic",
+        backend: Backend = "auto",
+        max_grad_norm: float | None = None,
+        seed: int = 0,
+        gradients: Gradients = "native",
+        ema_decay: float | None = None,
+        **unknown: Any,
+    ) -> None:
+        super().__init__(
+            params,
+            {"lr": lr, "betas": parse_option("betas", betas, (0.9, 0.99)), "weight_decay": weight_decay},
+            moments=moments,
+            weights=weights,
+            rounding=rounding,
+            backend=backend,
+            max_grad_norm=max_grad_norm,
+            seed=seed,
+            gradients=gradients,
+            ema_decay=ema_decay,
+            **unknown,
+        )
+
+    def rule(self, group: Group) -> Rule:
+        return _RULE
+
+
+def _delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
+    direction = (h.beta1 * moments[0] + (1 - h.beta1) * grad).sign()
+    moments[0] = h.beta2 * moments[0] + (1 - h.beta2) * grad
+    return -h.lr * (direction + h.weight_decay * weight)
+
+
+_RULE = Rule(
+    (Moment("exp_avg"),),
+    ("beta1", "beta2", "weight_decay"),
+    _delta,
+    '#include "rules/lion.h"',
+    "Lion",
+    needs_count=False,
+)

@@ -1,0 +1,52 @@
+"""Takes parameters of one shape through Muon's stages together, within a bounded scratch space."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from halfstep.ops.step.phases import Stages
+from halfstep.ops.step.slot import Slot
+from halfstep.ops.tensors import memory
+from halfstep.optimizers.common.options import Group
+from halfstep.optimizers.muon import ranks
+from halfstep.optimizers.muon.matrices import Treatment, treatment_of
+
+# The elements that one rank orthogonalises at once. A GPU needs many to be kept busy; a CPU gains nothing from that.
+CPU_BATCH, ACCELERATOR_BATCH = 1 << 22, 1 << 25
+
+
+def orthogonalise_all(
+    slots: Sequence[Slot], stages: Stages, groups: Sequence[Group], replicas: dist.ProcessGroup | None
+) -> None:
+    treatments = {number: treatment_of(groups[number]) for number in {slot.group for slot in slots}}
+    alike: dict[tuple[Any, ...], list[Slot]] = defaultdict(list)
+    for slot in slots:
+        param: Any = slot.param
+        placed = getattr(param, "device_mesh", None), getattr(param, "placements", None)
+        alike[treatments[slot.group], param.shape, slot.storage.weight.dtype, param.device, placed].append(slot)
+    for (treatment, *_), members in alike.items():
+        _run(members, treatment, stages, replicas)
+
+
+def _run(slots: list[Slot], treatment: Treatment, stages: Stages, replicas: dist.ProcessGroup | None) -> None:
+    """Every rank must make the same batches, so their size depends on whole parameters, never on this rank's parts."""
+    param, local, dtype = slots[0].param, slots[0].weight, slots[0].storage.weight.dtype
+    assert dtype is not None
+    treatment.check(param.shape)
+    limit = CPU_BATCH if local.is_cpu else ACCELERATOR_BATCH
+    teams = ranks.teams_for(param, treatment.is_stack(param.shape), replicas)
+    size = max(limit // max(ranks.gathered_size(param, teams), 1), 1) * math.prod(team.size for team in teams)
+    for first in range(0, len(slots), size):
+        indices = [slot.index for slot in slots[first : first + size]]
+        scratch = memory.empty((len(indices), *local.shape), dtype, local.device)
+        directions = dict(zip(indices, scratch.unbind(), strict=True))
+        stages.write_directions(directions)
+        ranks.share(scratch, teams, functools.partial(treatment.apply, most_elements=limit))
+        stages.apply(directions)
+        del scratch, directions  # before the next is made

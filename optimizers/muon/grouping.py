@@ -1,0 +1,132 @@
+"""Divides a model, parameters or groups into groups that each have one algorithm, and shows the result."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from halfstep.errors import ConfigError
+from halfstep.optimizers.common.options import Group
+from halfstep.optimizers.muon import roles
+from halfstep.optimizers.muon.matrices import Split, parse_split, treatment_of
+from halfstep.optimizers.state.matching import without_wrappers
+
+Member = tuple[Any, Any, Group]  # a parameter's name or None, the parameter, and the options that it needs
+
+logger = logging.getLogger(__name__)
+
+
+def divide(
+    params: Any, adamw: str | Iterable[str] = (), splits: Mapping[str, Split] | None = None
+) -> tuple[list[Group], bool]:
+    """The groups, and whether the choice between the algorithms was made here."""
+    if isinstance(params, Tensor):
+        raise TypeError("Muon takes a model, or an iterable of parameters or of groups, not one tensor.")
+    divided = isinstance(params, nn.Module)
+    if divided:
+        given: list[tuple[Group, list[Member]]] = [({}, list(roles.in_model(params)))]
+        if not given[0][1]:
+            raise ConfigError(f"This {type(params).__name__} has no parameter with requires_grad=True.")
+    else:
+        groups = list(params)
+        groups = groups if not groups or isinstance(groups[0], dict) else [{"params": groups}]
+        given = [(group, _judged(group)) for group in groups]
+    everyone = [member for _, members in given for member in members]
+    for pattern in [adamw] if isinstance(adamw, str) else adamw:
+        for options in _matching(everyone, pattern, "adamw"):
+            options["algorithm"] = "adamw"
+    for pattern, split in (splits or {}).items():
+        for options in _matching(everyone, pattern, "split"):
+            options["split"] = parse_split(split)
+    open_choices = [member for group, members in given if "algorithm" not in group for member in members]
+    divided |= any(options["algorithm"] == "adamw" for *_, options in open_choices)
+    if divided:
+        _warn_of_doubts(open_choices, everyone)
+    return [part for group, members in given for part in _parts(group, members)], divided
+
+
+def members_of(group: Group) -> list[tuple[Any, Any]]:
+    """Each parameter with its name or None. A generator in the group is replaced, so that it can be read again."""
+    if isinstance(group["params"], set):
+        raise TypeError("Parameters must come in an order that is the same in every run, which a set does not have.")
+    params = group["params"] = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+    names = group.get("param_names") or [None] * len(params)
+    return [param if isinstance(param, tuple) else (name, param) for name, param in zip(names, params, strict=True)]
+
+
+def describe(groups: Sequence[Group]) -> str:
+    rows = [("parameter", "shape", "algorithm", "decay", "matrices")]
+    for group in groups:
+        for name, param in members_of(dict(group)):
+            shape = "lazy" if is_lazy(param) else _times(param.shape)
+            matrices = ""
+            if group["algorithm"] == "muon" and not is_lazy(param) and param.numel():
+                views = treatment_of(group).matrices_in(torch.empty((1, *param.shape), device="meta"))
+                matrices = ", ".join(f"{len(view)} of {_times(view.shape[1:])}" for view in views)
+            rows.append((name or str(len(rows) - 1), shape, group["algorithm"], f"{group['weight_decay']:g}", matrices))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _times(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def _judged(group: Any) -> list[Member]:
+    if not isinstance(group, dict):
+        raise TypeError(f"A parameter group must be a dict, not {type(group).__name__}.")
+    chosen = {"algorithm": group["algorithm"]} if "algorithm" in group else None
+    return [(name, param, dict(chosen or roles.by_shape_and_name(name, param))) for name, param in members_of(group)]
+
+
+def _matching(members: Sequence[Member], pattern: str, argument: str) -> list[Group]:
+    """The options of the parameters that a shell-style pattern names, or whose module it names."""
+    named = [(without_wrappers(name), options) for name, _, options in members if name is not None]
+    if not named:
+        raise ConfigError(f"{argument} goes by name, so give Muon the model or its named_parameters().")
+    wanted = without_wrappers(pattern)
+    found = [options for name, options in named if fnmatchcase(name, wanted) or fnmatchcase(name, f"{wanted}.*")]
+    if not found:
+        first = ", ".join(name for name, _ in named[:3])
+        raise ConfigError(f"{argument} has {pattern!r}, which names no trainable parameter. The first are: {first}.")
+    return found
+
+
+def _parts(group: Group, members: Sequence[Member]) -> list[Group]:
+    """Muon's come first. What the group says itself holds for all of them. A group that is not cut stays itself."""
+    kinds: dict[tuple[Any, ...], list[tuple[Any, Any]]] = {}
+    for name, param, options in sorted(members, key=_rank):
+        if options["algorithm"] == "adamw":
+            options = {key: value for key, value in options.items() if key in ("algorithm", "weight_decay")}
+        elif "split" not in options:
+            options = {key: value for key, value in options.items() if key != "split_dim"}
+        own = {key: value for key, value in options.items() if key == "algorithm" or key not in group}
+        kinds.setdefault(tuple(sorted(own.items())), []).append((name, param))
+    if len(kinds) <= 1 and "params" in group:
+        group.update(next(iter(kinds), [("algorithm", group.get("algorithm", "muon"))]))
+        return [group]
+    shared = {key: value for key, value in group.items() if key != "param_names"}
+    return [
+        {**shared, **dict(kind), "params": [param if name is None else (name, param) for name, param in pairs]}
+        for kind, pairs in kinds.items()
+    ]
+
+
+def _rank(member: Member) -> tuple[bool, bool]:
+    return member[2]["algorithm"] != "muon", "weight_decay" in member[2]
+
+
+def _warn_of_doubts(open_choices: Sequence[Member], everyone: Sequence[Member]) -> None:
+    if not any(options["algorithm"] == "muon" for *_, options in everyone):
+        logger.warning("Muon found no hidden matrix among these parameters, so AdamW trains them all.")
+    elif any(name is None and options["algorithm"] == "muon" for name, _, options in open_choices):
+        logger.warning(
+            "Muon was given parameters without names, so it takes every matrix for a hidden one, embeddings and the "
+            "output layer included. Pass the model itself, or give each group its 'algorithm'."
+        )
