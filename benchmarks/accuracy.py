@@ -11,7 +11,7 @@ from torch import Tensor
 import halfstep
 
 STEPS = 4000
-MOMENTS = ("bf16", "fp16", "int8")
+MOMENTS = ("bf16", "fp16", "int8", "int4")
 GRADIENTS = ("constant", "noisy", "tiny", "falling")
 _BLOCKS = 8  # of each kind of gradient
 
