@@ -3,11 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import local_part
+from halfstep.training.config import MANY_BATCHES, OptimizationConfig
+
+
+@dataclass(frozen=True)
+class Accumulation:
+    widens_grad: bool = False  # `.grad` is fp32
+    keeps_sums: bool = False  # the trainer has `GradientSums`
+
+    @property
+    def is_exact(self) -> bool:
+        return self.widens_grad or self.keeps_sums
+
+
+def plan_accumulation(config: OptimizationConfig, gradients: str, is_16_bit: bool, can_widen: bool) -> Accumulation:
+    """An fp32 `.grad` is the cheaper way, where the optimizer, the strategy and torch all accept one."""
+    batches, exact = config.update_freq, config.exact_accumulation
+    if gradients == "release" and batches > 1:
+        raise ConfigError(
+            "optimizer.gradients=release applies each gradient at once, so optimization.update_freq must be 1. "
+            "To accumulate in little memory, use optimizer.gradients=int8."
+        )
+    if gradients == "int8" and batches > 1 and exact:
+        raise ConfigError("optimization.exact_accumulation=true contradicts optimizer.gradients=int8. Drop one.")
+    by_default = batches >= MANY_BATCHES if exact is None else exact and batches > 1
+    if not is_16_bit or not (gradients == "fp32" or (gradients == "native" and by_default)):
+        return Accumulation()
+    if can_widen and hasattr(Tensor, "grad_dtype"):
+        return Accumulation(widens_grad=True)
+    return Accumulation(keeps_sums=batches > 1)
 
 
 class GradientSums:

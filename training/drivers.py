@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers import FusedOptimizer, state_bytes
+from halfstep.optimizers.common.options import keeps_average
 from halfstep.optimizers.common.parameters import parameters_of
 from halfstep.scalers import LossScaler, MasterWeights
 
@@ -37,8 +39,19 @@ class Driver(Protocol):
     def clip(self, scaler: LossScaler, batches: int) -> Tensor | None:
         """Clips the gradients and returns their norm, unless the optimizer's step does that."""
 
-    def full_precision(self, param: Tensor) -> Tensor | None:
-        """The weight in fp32, if the optimizer keeps more of it than the model does."""
+    def full_precision(self, param: Tensor, averaged: bool = False) -> Tensor | None:
+        """The weight or its moving average in fp32, if the optimizer keeps more of it than the model does."""
+
+    def widen_grad(self) -> None:
+        """Makes `.grad` fp32. Asked only of a fused optimizer."""
+
+    def averaged_groups(self) -> list[dict[str, Any]]:
+        """Those whose weights have a moving average."""
+        return []
+
+    def averaged_weights(self) -> AbstractContextManager[None]:
+        """Inside it, the model holds those averages."""
+        return nullcontext()
 
 
 class FusedDriver(Driver):
@@ -60,8 +73,18 @@ class FusedDriver(Driver):
     def bytes_per_param(self) -> float:
         return self.optimizer.bytes_per_param()
 
-    def full_precision(self, param: Tensor) -> Tensor:
-        return self.optimizer.full_precision(param)
+    def full_precision(self, param: Tensor, averaged: bool = False) -> Tensor:
+        return self.optimizer.full_precision(param, averaged)
+
+    def widen_grad(self) -> None:
+        if self.optimizer.gradients == "native":
+            self.optimizer.gradients = "fp32"
+
+    def averaged_groups(self) -> list[dict[str, Any]]:
+        return [group for group in self.optimizer.param_groups if keeps_average(group, self.optimizer.rule(group))]
+
+    def averaged_weights(self) -> AbstractContextManager[None]:
+        return self.optimizer.averaged_weights()
 
 
 class MastersDriver(Driver):
@@ -75,7 +98,7 @@ class MastersDriver(Driver):
     def bytes_per_param(self) -> float:
         return self.optimizer.bytes_per_param()
 
-    def full_precision(self, param: Tensor) -> Tensor:
+    def full_precision(self, param: Tensor, averaged: bool = False) -> Tensor:
         return self.optimizer.full_precision(param)
 
 

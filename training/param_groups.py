@@ -49,9 +49,9 @@ def plan_groups(model: nn.Module, config: OptimizationConfig, lr: float) -> list
     return groups if config.decay_biases_and_norms else list(_split_by_decay(model, groups))
 
 
-def check_options(config: OptimizationConfig, optimizer: Optimizer) -> None:
+def check_options(config: OptimizationConfig, optimizer: Optimizer, is_fused: bool) -> None:
     """An optimizer keeps a key that it does not know, and ignores it."""
-    known = {"match", "lr_scale", *optimizer.defaults} - {*_FOR_THE_WHOLE_RUN, *_BOOKKEEPING}
+    known = {"match", "lr_scale", *optimizer.defaults, *["ema_decay"] * is_fused} - {*_FOR_THE_WHOLE_RUN, *_BOOKKEEPING}
     for name, settings in config.groups.items():
         for key in settings or ():
             if _SPELLINGS.get(key, key) not in known:

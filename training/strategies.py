@@ -16,6 +16,7 @@ from halfstep.comm.ddp import register_16bit_hook
 from halfstep.comm.flat import flat_collective
 from halfstep.comm.reducer import GradReducer
 from halfstep.errors import ConfigError, describe_unknown
+from halfstep.optimizers import FusedOptimizer
 from halfstep.optimizers.common.options import FLOAT_NAMES
 from halfstep.registry import Config, Registry
 from halfstep.training import ranks
@@ -55,6 +56,9 @@ class BMUFConfig(Config):
     use_nbm: bool = key(False, "Uses Nesterov's form of that momentum")
     average_sync: bool = key(False, "Also averages the optimizer's moments at each merge")
 
+
+#: The values of `optimizer.gradients` under which `.grad` is None after the backward pass.
+FREES_GRAD = ("int8", "release")
 
 STRATEGIES: Registry[Config] = Registry("comm", Config)
 
@@ -108,9 +112,17 @@ class Strategy:
         pass
 
 
-def build_strategy(config: dict[str, Any]) -> Strategy:
+def build_strategy(config: dict[str, Any], gradients: str) -> Strategy:
     entry, resolved = STRATEGIES.resolve(config)
-    return entry.cls(**resolved.keywords()) if ranks.is_distributed() else Strategy()
+    strategy: Strategy = entry.cls(**resolved.keywords())
+    if strategy.reduces_grad and gradients in FREES_GRAD:
+        if ranks.count() > 1:
+            raise ConfigError(
+                f"optimizer.gradients={gradients} frees each gradient before comm={entry.name} could average it over "
+                "the ranks. Use comm=fsdp, which averages it first, or optimizer.gradients=native."
+            )
+        return Strategy()
+    return strategy if ranks.is_distributed() else Strategy()
 
 
 @STRATEGIES.register("flat", BucketConfig)
@@ -171,7 +183,7 @@ class FSDPStrategy(Strategy):
         mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, device.type)
         policy = MixedPrecisionPolicy(reduce_dtype=self.options["dtype"])
         units = dict.fromkeys([*_fp32_islands(model), *layers, model])
-        self._units = [fully_shard(unit, mesh=mesh, mp_policy=policy) for unit in _inner_first(model, units)]
+        self._units: list[Any] = [fully_shard(unit, mesh=mesh, mp_policy=policy) for unit in _inner_first(model, units)]
 
     def wrap(self, model: nn.Module, device: torch.device) -> nn.Module:
         if device.type == "cpu":
@@ -193,6 +205,8 @@ class BMUFStrategy(Strategy):
     ranks_differ = True
 
     def attach(self, optimizer: Optimizer) -> None:
+        if isinstance(optimizer, FusedOptimizer) and optimizer.gradients in FREES_GRAD:
+            optimizer.sum_norm_over(None)  # or it would take the ranks for replicas that are drifting apart
         self._bmuf = BMUF(optimizer, **self.options)
 
     def after_step(self) -> None:

@@ -15,11 +15,13 @@ from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, build_optimizer
 from halfstep.scalers import build_scaler
-from halfstep.training.accumulation import GradientSums
-from halfstep.training.config import MANY_BATCHES, RunConfig
+from halfstep.training.accumulation import GradientSums, plan_accumulation
+from halfstep.training.config import RunConfig
 from halfstep.training.drivers import Driver, FusedDriver, MastersDriver, PlainDriver
 from halfstep.training.param_groups import check_options, describe_groups, plan_groups
 from halfstep.training.strategies import Strategy
+
+_ALWAYS_CONFIGURED = ("max_grad_norm", "ema_decay", "name")
 
 
 @dataclass(frozen=True)
@@ -46,33 +48,38 @@ class Updater:
         lr = next(filter(None, optimization.lr_by_epoch()), 1.0)
         groups = plan_groups(model, optimization, lr)
         #: The keys of a group that this run's settings decide, whatever a checkpoint says.
-        self.configured_keys = {*settings.keywords(), "max_grad_norm", "name", *(k for group in groups for k in group)}
+        self.configured_keys = {*settings.keywords(), *_ALWAYS_CONFIGURED, *(key for group in groups for key in group)}
+
+        is_fused, self._batches = issubclass(entry.cls, FusedOptimizer), optimization.update_freq
+        narrow = [param for param in self.params.values() if param.itemsize < 4]
+        gradients = getattr(settings, "gradients", "native") if is_fused else "native"
+        can_widen_grad = is_fused and strategy.allows_wide_grad and device.type != "xla"
+        self._accumulation = plan_accumulation(optimization, gradients, bool(narrow), can_widen_grad)
+        self.sums = GradientSums(narrow if self._accumulation.keeps_sums else ())
 
         options: dict[str, Any] = {"lr": lr}
         kind: type[FusedDriver | MastersDriver | PlainDriver]
-        if issubclass(entry.cls, FusedOptimizer):
+        if is_fused:
             kind, options["seed"] = FusedDriver, config.common.seed
             if device.type == "xla" and config.optimizer.get("backend") == "auto":
                 options["backend"] = "portable"
+            if gradients == "fp32":
+                options["gradients"] = "native"  # widened below, where that can work
         else:
             kind = MastersDriver if optimization.master_weights else PlainDriver
         build = functools.partial(_build, config.optimizer, **options)
         self.driver: Driver = kind(build, groups or list(self.params.items()), optimization.clip_norm)
         self.optimizer = self.driver.optimizer
-        check_options(optimization, self.optimizer)
+        if self._accumulation.widens_grad:
+            self.driver.widen_grad()
+        check_options(optimization, self.optimizer, is_fused)
         self._lr_scales = [float(group.get("lr", lr)) / lr for group in self.optimizer.param_groups]
-
-        exact, self._batches = optimization.exact_accumulation, optimization.update_freq
-        exact = self._batches >= MANY_BATCHES if exact is None else exact and self._batches > 1
-        self.sums = GradientSums(param for param in self.params.values() if exact and param.itemsize < 4)
 
     def describe(self) -> Iterator[str]:
         yield from describe_groups(self.optimizer, self._lr_scales)
-        if self.sums.params:
-            yield (
-                f"Summing the gradients of {self._batches} batches in fp32, because a 16-bit sum would drift. "
-                "optimization.exact_accumulation=false saves that memory"
-            )
+        if self._accumulation.is_exact and self._batches > 1:
+            place = "beside .grad" if self._accumulation.keeps_sums else "as optimizer.gradients=fp32 does"
+            yield f"Summing the gradients of {self._batches} batches in fp32, {place}, because a 16-bit sum would drift"
 
     @property
     def local_size(self) -> int:
@@ -107,6 +114,13 @@ class Updater:
         """The fp32 values of the 16-bit weights, as far as the optimizer knows them, made one at a time."""
         for name, param in self.params.items():
             if param.itemsize < 4 and (value := self.driver.full_precision(param)) is not None:
+                yield name, value
+
+    def averages(self) -> Iterator[tuple[str, Tensor]]:
+        """The moving averages, in fp32, of the weights that have one."""
+        averaged = {param for group in self.driver.averaged_groups() for param in group["params"]}
+        for name, param in self.params.items():
+            if param in averaged and (value := self.driver.full_precision(param, averaged=True)) is not None:
                 yield name, value
 
 

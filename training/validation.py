@@ -22,7 +22,10 @@ def validate(run: Run) -> dict[str, float]:
             "Try a lower optimization.lr."
         )
         raise ranks.on_every_rank(FloatingPointError(message))
-    state.progress.valid_loss = losses["valid_loss"]
+    if state.updater.driver.averaged_groups():
+        with state.updater.driver.averaged_weights():
+            losses["valid_loss_averaged"] = _mean_loss(run)
+    state.progress.valid_loss, state.valid_loss_averaged = losses["valid_loss"], losses.get("valid_loss_averaged")
     return losses
 
 

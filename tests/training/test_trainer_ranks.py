@@ -56,6 +56,8 @@ def on_two_ranks(tmp_path_factory):
     resumable = {comm: (f"comm={comm}", *NARROW) for comm in SYNCHRONOUS}
     resumable["bmuf"] = BMUF
     resumable["masters"] = ("comm=fsdp", USER_DIR, "optimizer=stock_adamw", "precision=fp16")
+    resumable["release"] = ("comm=fsdp", *NARROW, "optimizer.gradients=release", "optimizer.ema_decay=0.5")
+    resumable["release"] += ("optimizer.moments=int4", "scaler=dynamic")
     for name, settings in resumable.items():
         plans[f"{name}-unbroken"] = plans[f"{name}+"] = (*settings, CONSTANT)
         plans[name] = (*settings, CONSTANT, "optimization.max_update=4")
@@ -82,6 +84,10 @@ def on_two_ranks(tmp_path_factory):
     for comm in SYNCHRONOUS:
         many = ("optimization.update_freq=64", "dataset.batch_size=1", "optimization.max_update=1")
         small[f"{comm}-many"] = ("task=constant_gradient", f"comm={comm}", "precision=bf16", *many)
+        small[f"{comm}-fp32"] = (*small[f"{comm}-many"], "optimizer.gradients=fp32")
+        small[f"{comm}-int8"] = (*small[f"{comm}-many"], "optimizer.gradients=int8")
+    plans["bmuf-release"] = (*BMUF, "optimizer.gradients=release", "optimization.clip_norm=1")
+    plans["fsdp-averaged"] = ("comm=fsdp", "optimizer.gradients=release", "optimizer.ema_decay=0.5")
     plans.update(small)
     order = sorted(plans, key=lambda name: (name == "finetuned", name))
     commands = {
@@ -101,7 +107,7 @@ def on_two_ranks(tmp_path_factory):
 
 
 def test_strategies_resume_skip_and_stop_on_all_ranks_together(on_two_ranks, train, tmp_path):
-    for name in [*SYNCHRONOUS, "bmuf", "masters"]:
+    for name in [*SYNCHRONOUS, "bmuf", "masters", "release"]:
         resumed, unbroken = on_two_ranks(f"{name}+"), on_two_ranks(f"{name}-unbroken")
         assert "at update 4" in (resumed.folder / "train.log").read_text()
         assert_same_state(resumed, unbroken)
@@ -148,9 +154,20 @@ def test_every_strategy_takes_fp32_modules_and_sums_many_batches_exactly(on_two_
     expected = on_two_ranks("flat-convnet").column("grad_norm")
     for comm in SYNCHRONOUS:
         assert on_two_ranks(f"{comm}-convnet").column("grad_norm") == pytest.approx(expected, rel=0.02)
-        assert on_two_ranks(f"{comm}-many").rows[0]["grad_norm"] == pytest.approx(0.7 * 2**0.5, rel=0.005)
+        for name in "many", "fp32":
+            assert on_two_ranks(f"{comm}-{name}").rows[0]["grad_norm"] == pytest.approx(0.7 * 2**0.5, rel=0.005)
     assert_same_state(on_two_ranks("fsdp-recomputed"), on_two_ranks("fsdp-convnet"))
     assert "cannot keep head.bias in fp32" in on_two_ranks("fsdp-mixed", code=1).summary["reason"]
+
+
+def test_gradients_are_freed_early_only_where_the_ranks_allow_it(on_two_ranks, train):
+    for comm in "flat", "ddp":
+        assert f"before comm={comm} could average it" in on_two_ranks(f"{comm}-int8", code=1).summary["reason"]
+    assert on_two_ranks("fsdp-int8").rows[0]["grad_norm"] == pytest.approx(0.7 * 2**0.5, rel=0.02)
+    assert on_two_ranks("bmuf-release").summary["bytes_per_param"] == 12
+    sharded, alone = on_two_ranks("fsdp-averaged"), train("dataset.batch_size=8", "optimizer.ema_decay=0.5")
+    for key in "valid_loss", "valid_loss_averaged":
+        assert sharded.summary[key] == pytest.approx(alone.summary[key], rel=1e-5)
 
 
 def test_a_refusal_on_another_rank_is_printed_and_ends_a_sweep(tmp_path):

@@ -78,6 +78,7 @@ class TrainingState:
             "requires": self._requirements(),
             "settings": as_text(self.config),
             # Checkpoints of the first release lack these.
+            "averaged": writer.add("averaged", self.updater.averages()),
             "history": self.history,
             "optimizer_names": names_by_group(self.updater),
             "tied": tied_names(self.model),

@@ -1,0 +1,76 @@
+"""The optimizers' newer options, as keys of a run."""
+
+import pytest
+import torch
+from trainer_runs import FEW_UPDATES, assert_same_state, mishap
+
+from halfstep.training.checkpoint import export
+
+CONSTANT = "lr_scheduler=constant"
+RELEASE = "optimizer.gradients=release"
+
+
+def test_released_gradients_follow_the_schedule_the_groups_and_the_scale(train):
+    settings = ("scaler=dynamic", "scaler.scale_window=2", "+optimization.groups.a={match:norm,lr_scale:3}")
+    settings += ("task.dim=128", *mishap("nan", 3))  # large enough for several buckets
+    native, released = train(*settings), train(*settings, RELEASE)
+    for key in "lr", "loss_scale", "skipped":
+        assert released.column(key) == native.column(key)
+    torch.testing.assert_close(released.checkpoint["model"], native.checkpoint["model"], rtol=0, atol=0)
+    assert released.rows[-1]["grad_norm"] == pytest.approx(native.rows[-1]["grad_norm"])
+    assert (native.summary["bytes_per_param"], released.summary["bytes_per_param"]) == (16, 12)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        (RELEASE, "precision=fp16", "scaler.init_scale=1e6"),
+        ("optimizer.gradients=int8", "precision=bf16", "optimization.update_freq=2", "optimizer.moments=int4"),
+    ],
+    ids=["release", "int8"],
+)
+def test_freed_gradients_are_clipped_and_resume_exactly(train, settings):
+    settings = (*settings, CONSTANT, "optimization.clip_norm=0.5", "optimizer.ema_decay=0.9")
+    unbroken = train(*settings)
+    assert_same_state(train(*settings, into=train(*settings, "optimization.max_update=3").folder), unbroken)
+    native = train(*settings, "optimizer.gradients=native")
+    assert unbroken.summary["valid_loss"] == pytest.approx(native.summary["valid_loss"], rel=0.01)
+
+
+def test_a_sweep_of_gradients_runs_what_each_job_names(train):
+    settings = ("task=constant_gradient", "precision=bf16", "optimization.update_freq=128", "dataset.batch_size=1")
+    sweep = train(
+        "-m", *settings, "optimization.max_update=1", "optimizer.gradients=native,fp32,int8,release", base=FEW_UPDATES
+    )
+    native, exact, narrow = (sweep.job(number).rows[0]["grad_norm"] / (0.7 * 2**0.5) for number in range(3))
+    assert abs(exact - 1) < 0.005 and abs(narrow - 1) < 0.02 < abs(native - 1)
+    assert "update_freq must be 1" in sweep.job(3).summary["reason"]
+
+
+def test_validation_and_export_use_the_moving_average(train, tmp_path):
+    settings = (CONSTANT, "optimization.lr=0.02", "precision=bf16", "optimizer.ema_decay=0.75")
+    average = train(*settings, "optimization.lr=0", "optimization.max_update=1").checkpoint["full_precision"]
+    for update in 1, 2, 3:
+        run = train(*settings, f"optimization.max_update={update}", into=tmp_path / "run")
+        average = {
+            name: 0.75 * average[name] + 0.25 * value for name, value in run.checkpoint["full_precision"].items()
+        }
+    export.main([str(run.folder), "average.pt", "--averaged"])
+    torch.testing.assert_close(torch.load("average.pt"), average, rtol=0, atol=5e-4)
+    assert "with the averaged weights" in run.out
+    assert run.summary["valid_loss"] < run.summary["valid_loss_averaged"] == run.rows[-1]["valid_loss_averaged"]
+
+    plain = train(*settings[:3], "optimization.max_update=3")
+    torch.testing.assert_close(run.checkpoint["full_precision"], plain.checkpoint["full_precision"], rtol=0, atol=0)
+    torch.save({**plain.checkpoint, "full_precision": average}, tmp_path / "averaged.pt")
+    held = train(*settings[:3], "optimization.lr=0", "checkpoint.finetune_from_model=averaged.pt")
+    assert held.summary["valid_loss"] == pytest.approx(run.summary["valid_loss_averaged"], rel=1e-3)
+
+
+def test_the_average_and_the_gradients_may_come_and_go_on_resume(train):
+    run = train(CONSTANT, "optimization.max_update=2")
+    train(CONSTANT, "optimization.max_update=4", "optimizer.ema_decay=0.5", RELEASE, into=run.folder)
+    assert run.checkpoint["averaged"] and "valid_loss_averaged" in run.summary
+    train(CONSTANT, into=run.folder)
+    assert not run.checkpoint["averaged"] and "valid_loss_averaged" not in run.summary
+    assert_same_state(run, train(CONSTANT))
