@@ -17,6 +17,9 @@ from torch import Tensor
 from halfstep.errors import ConfigError
 from halfstep.ops import backends
 from halfstep.ops.errors import KernelError
+from halfstep.ops.formats.gradients import CODED_GRADIENT, plain_gradient
+from halfstep.ops.formats.storage import Storage
+from halfstep.ops.formats.weights import Output
 from halfstep.ops.runtimes import nvrtc
 from halfstep.ops.runtimes.cache import cache_folder
 from halfstep.ops.runtimes.compiler import find_compiler
@@ -24,6 +27,7 @@ from halfstep.ops.runtimes.inspection import inspect_program
 from halfstep.ops.runtimes.sources import LISTS, Program, update_program
 from halfstep.optimizers import LAMB, AdamW, FairseqAdam, JukeboxAdam
 from halfstep.optimizers.common.contract import FORMATS, check_optimizer
+from halfstep.optimizers.gradients.accumulate import ACCUMULATE
 
 _CPU = torch.device("cpu")
 _DEVICE_FILES = Path("/dev")
@@ -65,6 +69,9 @@ def _sample_cases() -> list[Case]:
     cases: list[Any] = [(AdamW, *case) for case in (*FORMATS, *native, widest, *defaults)]
     cases += [(FairseqAdam, torch.bfloat16, {"moments": "int8", "weights": "kahan", "amsgrad": True})]
     cases += [(JukeboxAdam, *FORMATS[1]), (LAMB, *FORMATS[0]), (LAMB, *FORMATS[2]), (LAMB, *FORMATS[4])]
+    lean = {"moments": "int4", "weights": "split8"}
+    others: list[dict[str, Any]] = [{}, {"gradients": "int8"}, {"gradients": "release"}, {"ema_decay": 0.9}]
+    cases += [(AdamW, torch.bfloat16, {**lean, **options}) for options in others]
     return cases
 
 
@@ -80,8 +87,11 @@ def sample_programs() -> Iterator[tuple[str, Program]]:
         cls, dtype, options = case
         param = torch.empty(128, 128, dtype=dtype)
         optimizer = cls([param], **options)
-        recipe = optimizer._recipe(optimizer.param_groups[0])
-        yield _label(case), update_program(recipe.rule, recipe.storage_for(param))
+        recipe, coded = optimizer._recipe(optimizer.param_groups[0]), options.get("gradients") == "int8"
+        yield _label(case), update_program(recipe.rule, recipe.storage_for(param, CODED_GRADIENT if coded else None))
+    for dtype in torch.bfloat16, torch.float32:
+        storage = Storage(plain_gradient(dtype), Output(None), (CODED_GRADIENT,))
+        yield f"adding {str(dtype).removeprefix('torch.')} to int8 gradients", update_program(ACCUMULATE, storage)
 
 
 def _compile_for(architecture: str) -> bool:
@@ -166,14 +176,14 @@ def _takes_every_layout(device: torch.device, backend: str) -> str:
         common = {"lr": 0.25, "max_grad_norm": 1.0}
         params, references = _layouts(0, device, dtype), [start.double() for start in starts]
         optimizer = cls(params, backend=backend, **common, **options)
-        exact = cls(references, backend="portable", **common, **{key: True for key in options if key == "amsgrad"})
+        exact = cls(references, backend="portable", **common, **_without_formats(options))
         for seed in 1, 2:
             for param, reference, grad in zip(params, references, _layouts(seed, device, dtype), strict=True):
                 param.grad, reference.grad = grad, grad.cpu().double()
             optimizer.step()
             exact.step()
             norm, expected = float(optimizer.last_step.grad_norm), float(exact.last_step.grad_norm)
-            if not abs(norm / expected - 1) < 2e-6:
+            if not abs(norm / expected - 1) < (1e-3 if options.get("gradients") == "int8" else 2e-6):
                 raise AssertionError(f"With {_label(case)}, the gradient norm is {norm}, not {expected}.")
         for param, reference, start in zip(params, references, starts, strict=True):
             error = (optimizer.full_precision(param).cpu() - reference).abs().sum() / (reference - start).abs().sum()
@@ -181,6 +191,12 @@ def _takes_every_layout(device: torch.device, backend: str) -> str:
                 tensor = f"a tensor of shape {tuple(param.shape)} and strides {param.stride()}"
                 raise AssertionError(f"With {_label(case)}, the update of {tensor} is off by {error:.0%}.")
     return f"{len(cases)} kinds of step match float64 on whole packs, tails, odd addresses and strides."
+
+
+def _without_formats(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that change a step by more than its rounding."""
+    formats = {"moments", "weights", "rounding", *(["gradients"] if options.get("gradients") == "int8" else [])}
+    return {name: value for name, value in options.items() if name not in formats}
 
 
 def _layouts(seed: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
