@@ -60,7 +60,7 @@ class ListKernels:
     ) -> None:
         """Judges each tensor against its own limit, and fills in its element of `sums` and of `correction`."""
         assert correction.factor is not None
-        self.runtime.hold([scale, limits, sums, *correction])
+        self.runtime.hold([scale, limits, sums, correction.skipped, correction.factor])
         args = abi.MeasureArgs(scale=abi.scalar(scale), limits=limits.data_ptr())
         args.skipped, args.factor = addresses_of([correction.skipped, correction.factor])
         self._measure(selection, args, sums)

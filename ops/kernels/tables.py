@@ -59,13 +59,13 @@ class SelectionTable:
     def __init__(self, runtime: Runtime, indices: Sequence[int], *chunk_counts: Iterable[int]) -> None:
         self._runtime, self.indices = runtime, indices
         self.first_chunks = [list(itertools.accumulate(counts, initial=0)) for counts in chunk_counts]
-        self._payload = array("q", itertools.chain(indices, *self.first_chunks)).tobytes()
+        self._payload = b"".join(array("q", part).tobytes() for part in (indices, *self.first_chunks))
         self._table = Table(runtime, len(self._payload))
         self._addresses = Table(runtime, 16 * len(indices))
 
     def point_at(self, sources: Sequence[Tensor], destinations: Sequence[Tensor] = ()) -> None:
         """Call before each use, with one tensor of each kind for each slot."""
-        tensors = [*sources, *destinations]
+        tensors = [*sources, *destinations] if destinations else sources
         addresses = addresses_of(tensors)
         # Without storage an address is 0 plus the view's offset. No allocation lies that low.
         if min(addresses) < 1 << 32:

@@ -19,14 +19,14 @@ from halfstep.ops.kernels.tables import RowTable, SelectionTable
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.runtimes.sources import Program, update_program
-from halfstep.ops.step.slot import Slot
+from halfstep.ops.step.slot import Kind, Slot
 from halfstep.ops.tensors import memory
 
 if TYPE_CHECKING:
     from halfstep.ops.step.phases import Step
 
 _UPDATE_CHUNKS = 1  # the second kind of chunk in a selection; the norm's is the first
-_index, _group = attrgetter("index"), attrgetter("group")
+_group = attrgetter("group")
 
 
 class SlotTables:
@@ -77,17 +77,17 @@ class _Batch(NamedTuple):
 
 
 class KernelUpdate:
-    """The selected slots of one runtime. Each of `kinds` shares a kernel, and those of one rule are adjacent."""
+    """The selected slots of one runtime. The `kinds` of one rule are adjacent."""
 
-    def __init__(self, tables: SlotTables, kinds: Sequence[Sequence[Slot]]) -> None:
+    def __init__(self, tables: SlotTables, kinds: Sequence[Kind]) -> None:
         self.tables, self._runtime = tables, tables.runtime
-        slots = list(itertools.chain.from_iterable(kinds))
-        indices = list(map(_index, slots))
+        slots = list(itertools.chain.from_iterable(kind.slots for kind in kinds))
+        indices = list(itertools.chain.from_iterable(kind.indices for kind in kinds))
         chunks = (map(counts.__getitem__, indices) for counts in (tables.lists.chunks, tables.chunks))
         self.selection = SelectionTable(self._runtime, indices, *chunks)
-        ends = itertools.pairwise(itertools.accumulate(map(len, kinds), initial=0))
+        ends = itertools.pairwise(itertools.accumulate((len(kind.slots) for kind in kinds), initial=0))
         self._batches = [
-            _Batch(kind[0].rule, update_program(kind[0].rule, kind[0].storage), *span)
+            _Batch(kind.first.rule, update_program(kind.first.rule, kind.first.storage), *span)
             for kind, span in zip(kinds, ends, strict=True)
         ]
         self._by_rule = []

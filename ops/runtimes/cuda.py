@@ -54,5 +54,4 @@ class CudaRuntime(Runtime):
             # Nobody tells us when the graph is gone, so these few kilobytes stay.
             self._captured.update({id(buffer): buffer for buffer in buffers})
         else:
-            for buffer in buffers:
-                self._driver.record_stream(buffer)
+            self._driver.record_stream(buffers)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import Structure
 from typing import Any
 
@@ -43,11 +43,15 @@ class Driver:
             _call("cuLaunchKernel", kernel, grid, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(parameters), 0)
 
     def is_capturing(self) -> bool:
+        if torch.cuda.current_device() == self.device.index:
+            return torch.cuda.is_current_stream_capturing()
         with torch.cuda.device(self.device):
             return torch.cuda.is_current_stream_capturing()
 
-    def record_stream(self, buffer: Tensor) -> None:
-        buffer.record_stream(torch.cuda.current_stream(self.device))
+    def record_stream(self, buffers: Sequence[Tensor]) -> None:
+        stream = torch.cuda.current_stream(self.device)
+        for buffer in buffers:
+            buffer.record_stream(stream)
 
     @contextlib.contextmanager
     def _in_context(self) -> Iterator[None]:

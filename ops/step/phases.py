@@ -99,7 +99,7 @@ def update(step: Step) -> None:
 
 def transform(step: Step) -> None:
     """Lets the optimizer take the slots of its two-stage rules through their stages, a few at a time."""
-    slots = [slot for kind in step.selection.kinds if kind[0].then for slot in kind]
+    slots = [slot for kind in step.selection.kinds if kind.first.then for slot in kind.slots]
     if slots:
         assert step.transform is not None
         step.transform(sorted(slots, key=lambda slot: slot.index), Stages(step))

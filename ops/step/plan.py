@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from operator import attrgetter
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -18,12 +17,11 @@ from halfstep.ops.rule import Rule
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.step.ranks import NormRanks, ShardSum
 from halfstep.ops.step.result import StepResult
-from halfstep.ops.step.slot import Slot
+from halfstep.ops.step.slot import Kind, Slot
 from halfstep.ops.tensors.sharding import is_sharded, local_part
 
 # Enough for the buckets of a released backward pass. Where the set changes at every step, the oldest goes.
 _KEPT_SELECTIONS = 512
-_param = attrgetter("param")
 
 
 class Plan:
@@ -71,8 +69,8 @@ class Plan:
         key = tuple(indices)
         if key not in self._selections:
             kind_of = self._kind_of.__getitem__
-            runs = itertools.groupby(sorted(key, key=kind_of), kind_of)
-            kinds = [list(map(self.slots.__getitem__, run)) for _, run in runs]
+            runs = [key] if len(self._kinds) == 1 else (run for _, run in groupby(sorted(key, key=kind_of), kind_of))
+            kinds = [Kind.of(list(run), self.slots) for run in runs]
             while self._selections and not self._has_room_for(key):
                 del self._selections[next(iter(self._selections))]
             self._selections[key] = Selection(self, kinds, self._tables.__getitem__)
@@ -83,24 +81,24 @@ class Plan:
 
 
 class Selection:
-    """Some of a plan's slots, ready to run. The slots in each of `kinds` share a device, a rule and formats."""
+    """Some of a plan's slots, ready to run."""
 
-    def __init__(self, plan: Plan, kinds: list[list[Slot]], tables: Callable[[Runtime], SlotTables]) -> None:
+    def __init__(self, plan: Plan, kinds: list[Kind], tables: Callable[[Runtime], SlotTables]) -> None:
         self.plan, self.kinds = plan, kinds
-        self.params = list(map(_param, itertools.chain.from_iterable(kinds)))
+        self.params = list(chain.from_iterable(kind.params for kind in kinds))
         self.device = local_part(self.params[0]).device
-        places: dict[Any, list[list[Slot]]] = defaultdict(list)
+        places: dict[Any, list[Kind]] = defaultdict(list)
         for kind in kinds:
-            places[kind[0].runtime or kind[0].weight.device].append(kind)
+            places[kind.first.runtime or kind.first.weight.device].append(kind)
         self.updates = [
             KernelUpdate(tables(place), share)
             if isinstance(place, Runtime)
-            else PortableUpdate(place, list(itertools.chain.from_iterable(share)), plan.count)
+            else PortableUpdate(place, [slot for kind in share for slot in kind.slots], plan.count)
             for place, share in places.items()
         ]
         self.shard_sum = None
         if plan.any_sharded:
-            slots = list(itertools.chain.from_iterable(kinds))
+            slots = [slot for kind in kinds for slot in kind.slots]
             apart = {slot.index for slot in slots if plan.norm_ranks.covers(slot.group)}
             self.shard_sum = ShardSum.needed_for({slot.index: slot.param for slot in slots}, plan.count, apart)
 

@@ -43,7 +43,8 @@ class ShardSum:
 class _MeshSum:
     def __init__(self, tensors: Mapping[int, Any], count: int) -> None:
         meshes = {tensor.device_mesh for tensor in tensors.values() if is_sharded(tensor)}
-        self._groups, ranks, device = [], 1, next(iter(tensors.values())).device
+        self._groups: Sequence[Any] = []
+        ranks, device = 1, next(iter(tensors.values())).device
         if meshes:
             members = {mesh: set(mesh.mesh.flatten().tolist()) for mesh in meshes}
             widest = max(meshes, key=lambda mesh: (mesh.size(), str(mesh)))

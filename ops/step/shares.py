@@ -39,7 +39,7 @@ class Shares:
         self.scale, self.sums = scalar_on(device, scale), memory.zeros((count,), dtype, device)
         self.correction = Correction(memory.zeros((count,), torch.bool, device), memory.empty((count,), dtype, device))
         self._total, self._clips = total, history is not None
-        if history is None:
+        if history is None or not max_norm:
             self.limits = torch.zeros_like(self.sums)  # which the kernels take for no limit
             return
         known = history.to(dtype).clamp(min=0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -70,3 +71,20 @@ class Slot:
         state = self.state()
         buffers = {key: self.walked(local_part(state[key])) for key in self.storage.tensors(())}
         return {"step": state["step"], **buffers}
+
+
+class Kind(NamedTuple):
+    """Selected slots that share a device, a rule and formats, and so a kernel."""
+
+    slots: list[Slot]
+    indices: list[int]
+    params: list[Tensor]
+
+    @classmethod
+    def of(cls, indices: list[int], slots: Mapping[int, Slot]) -> Kind:
+        members = list(map(slots.__getitem__, indices))
+        return cls(members, indices, list(map(attrgetter("param"), members)))
+
+    @property
+    def first(self) -> Slot:
+        return self.slots[0]

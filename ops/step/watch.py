@@ -1,58 +1,71 @@
 """Notices when a slot's tensors are no longer those that its rows were made for.
 
 Users and frameworks replace weights, gradients and state behind an optimizer's back, and a kernel would write
-through the stale address. So every step compares them all. Its loops stay in C, a column of tensors at a time.
+through the stale address. So every step compares them all.
 """
 
 from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
-from halfstep.ops.step.slot import Slot
+from halfstep.ops.step.slot import Kind, Slot
+from halfstep.ops.tensors.digest import compiled_digest
 from halfstep.ops.tensors.fingerprint import Fingerprint
 from halfstep.ops.tensors.layout import is_addressable
 from halfstep.ops.tensors.sharding import local_part
 
+_MANY_SLOTS = 64  # fewer do not repay compiling the loop
 _call = getattr(operator, "call", lambda function, *arguments: function(*arguments))  # new in Python 3.11
-_index, _param, _state = attrgetter("index"), attrgetter("param"), attrgetter("state")
 
 
 class Watch:
-    def __init__(self) -> None:
+    """For a plan of `count` slots."""
+
+    def __init__(self, count: int) -> None:
+        self._digest = compiled_digest() if count >= _MANY_SLOTS else None
+        self._digests = [0] * count
         self._checks: dict[int, Callable[..., bool]] = {}
         self._addresses: dict[int, tuple[int, ...]] = {}
 
     def record(self, slot: Slot, source: Tensor) -> None:
-        tensors = [column[0] for column in _columns([slot], sharded=True)]
+        state, keys = slot.state(), _keys(slot)
+        tensors = list(map(local_part, [slot.param, *map(state.get, keys)]))
+        addressable = all(map(is_addressable, tensors))
         self._checks[slot.index] = Fingerprint([source, *tensors]).check
-        self._addresses[slot.index] = tuple(map(Tensor.data_ptr, tensors)) if all(map(is_addressable, tensors)) else ()
+        self._addresses[slot.index] = tuple(map(Tensor.data_ptr, tensors)) if addressable else ()
+        if self._digest is not None:
+            plain = addressable and is_addressable(source)
+            self._digests[slot.index] = self._digest([slot.param], [source], [state], keys)[0] if plain else 0
 
-    def unchanged(self, slots: Sequence[Slot], sources: Mapping[int, Tensor], sharded: bool) -> bool:
-        """For slots of one kind."""
-        indices = list(map(_index, slots))
-        try:
-            columns = _columns(slots, sharded)
-        except TypeError:  # the state is gone, or is no dict
+    def unchanged(self, kind: Kind, sources: Mapping[int, Tensor], states: list[Any]) -> bool:
+        """`states` has what each slot's `state` returns."""
+        slots, indices, params = kind
+        grads, keys = list(map(sources.__getitem__, indices)), _keys(kind.first)
+        known = list(map(self._digests.__getitem__, indices))
+        if self._digest is not None and all(known):
+            return self._digest(params, grads, states, keys) == known and not any(map(Tensor.is_neg, grads))
+        if not all(map(isinstance, states, itertools.repeat(dict))):
             return False
-        if not all(map(_call, map(self._checks.__getitem__, indices), map(sources.__getitem__, indices), *columns)):
-            return False
-        known = list(map(self._addresses.__getitem__, indices))
-        if not all(known):
-            columns = [list(itertools.compress(column, known)) for column in columns]
-        return list(zip(*(map(Tensor.data_ptr, column) for column in columns), strict=True)) == list(
-            filter(None, known)
+        return self._compare(
+            indices, grads, [params, *(list(map(dict.get, states, [key] * len(slots))) for key in keys)]
         )
 
+    def _compare(self, indices: list[int], grads: list[Tensor], columns: list[list[Any]]) -> bool:
+        """With torch's own checks. The loops stay in C, a column of tensors at a time."""
+        if set(map(type, columns[0])) - {Tensor, Parameter}:
+            columns = [list(map(local_part, column)) for column in columns]
+        if not all(map(_call, map(self._checks.__getitem__, indices), grads, *columns)):
+            return False
+        known = list(map(self._addresses.__getitem__, indices))
+        addresses = (map(Tensor.data_ptr, itertools.compress(column, known)) for column in columns)
+        return list(zip(*addresses, strict=True)) == list(filter(None, known))
 
-def _columns(slots: Sequence[Slot], sharded: bool) -> list[list[Any]]:
-    """The parameters, and then each of their state tensors."""
-    first, states = slots[0], list(map(_call, map(_state, slots)))
-    keys = ["step", *first.storage.tensors(()), *(first.then.storage.tensors(()) if first.then else ())]
-    columns = [list(map(_param, slots)), *(list(map(dict.get, states, itertools.repeat(key))) for key in keys)]
-    return [list(map(local_part, column)) for column in columns] if sharded else columns
+
+def _keys(slot: Slot) -> list[str]:
+    return ["step", *slot.storage.tensors(()), *(slot.then.storage.tensors(()) if slot.then else ())]

@@ -15,7 +15,7 @@ from halfstep.ops.formats.gradients import plain_gradient
 from halfstep.ops.formats.storage import Storage, grid_of
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.step.plan import Plan, Selection
-from halfstep.ops.step.slot import Slot, Stage, stages_of
+from halfstep.ops.step.slot import Kind, Slot, Stage, stages_of
 from halfstep.ops.step.watch import Watch
 from halfstep.ops.tensors.layout import memory_order
 from halfstep.ops.tensors.sharding import first_element, local_part, placed_like
@@ -42,7 +42,7 @@ class Planner:
         self.forget()
 
     def forget(self) -> None:
-        self._plan, self._watch = Plan([]), Watch()
+        self._plan, self._watch = Plan([]), Watch(0)
         self._outline: object = None
 
     def select(self, recipes: Sequence[Recipe], grads: Mapping[int, Tensor]) -> tuple[Selection, Mapping[int, Tensor]]:
@@ -51,13 +51,16 @@ class Planner:
         sources = grads
         if set(map(type, grads.values())) != {Tensor} or self._plan.any_sharded:
             sources = self._local_gradients(params, grads)
-        while True:
+        while True:  # again after binding, because state that starts anew moves its group's seed on
             self._follow_groups(params, recipes)
-            stale = self._stale(sources)
-            if not stale:
-                return self._plan.select(sources), sources
+            if sources.keys() <= self._plan.slots.keys():
+                selection = self._plan.select(sources)
+                if all(self._fits(kind, sources) for kind in selection.kinds):
+                    return selection, sources
+            slots = self._plan.slots
+            stale = [i for i in sources if i not in slots or not self._fits(Kind.of([i], slots), sources)]
             self._bind(params, recipes, grads, sources, stale)
-            if self._outline_of(params, recipes) == self._outline:  # state that starts again moves its seed on
+            if self._outline_of(params, recipes) == self._outline:
                 return self._plan.select(sources), sources
 
     def _outline_of(self, params: list[Tensor], recipes: Sequence[Recipe]) -> object:
@@ -67,16 +70,11 @@ class Planner:
     def _follow_groups(self, params: list[Tensor], recipes: Sequence[Recipe]) -> None:
         if (outline := self._outline_of(params, recipes)) != self._outline:
             sizes = [len(group["params"]) for group in self._optimizer.param_groups]
-            self._plan, self._watch, self._outline = Plan(sizes, self._optimizer._norm_ranks), Watch(), outline
+            self._plan, self._watch = Plan(sizes, self._optimizer._norm_ranks), Watch(len(params))
+            self._outline = outline
 
-    def _stale(self, sources: Mapping[int, Tensor]) -> list[int]:
-        """Those that have no slot, or one that no longer fits."""
-        plan, unchanged = self._plan, self._watch.unchanged
-        if sources.keys() <= plan.slots.keys() and all(
-            unchanged(kind, sources, plan.any_sharded) for kind in plan.select(sources).kinds
-        ):
-            return []
-        return [i for i in sources if i not in plan.slots or not unchanged([plan.slots[i]], sources, plan.any_sharded)]
+    def _fits(self, kind: Kind, sources: Mapping[int, Tensor]) -> bool:
+        return self._watch.unchanged(kind, sources, self._states_of(kind))
 
     def _bind(
         self,
@@ -122,6 +120,10 @@ class Planner:
         elif not first.storage.depends_on_order and source.stride() == weight.stride():
             slot.order = memory_order(weight)
         return slot
+
+    def _states_of(self, kind: Kind) -> list[Any]:
+        """What each slot's `state` returns, but sooner."""
+        return list(map(self._optimizer.state.get, kind.params))
 
     def _local_gradients(self, params: list[Tensor], grads: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
         return {index: local_part(placed_like(grad, params[index])) for index, grad in grads.items()}

@@ -17,7 +17,7 @@ from halfstep.ops.formats.weights import Output
 from halfstep.ops.rule import Hyper, Moment, Rule
 from halfstep.ops.step import phases
 from halfstep.ops.step.result import StepResult
-from halfstep.ops.step.slot import Slot, Stage
+from halfstep.ops.step.slot import Kind, Slot, Stage
 from halfstep.ops.tensors import memory
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.common.parameters import parameters_of
@@ -133,6 +133,9 @@ class _BufferPlanner(Planner):
 
 class _AddingPlanner(_BufferPlanner):
     """Its slots add gradients to the buffers."""
+
+    def _states_of(self, kind: Kind) -> list[Any]:
+        return [slot.state() for slot in kind.slots]
 
     def _stages(self, recipe: Recipe, storage: Storage, device: torch.device) -> list[Stage]:
         return [Stage(ACCUMULATE, Storage(storage.gradient, Output(None), (CODED_GRADIENT,)))]

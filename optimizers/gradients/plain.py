@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
@@ -71,8 +72,8 @@ class NativeGradients:
 
     def waiting(self) -> dict[int, Tensor]:
         """The gradients in `.grad`, by position."""
-        grads = map(_grad, parameters_of(self.optimizer.param_groups))
-        return {index: grad for index, grad in enumerate(grads) if grad is not None}
+        grads = list(map(_grad, parameters_of(self.optimizer.param_groups)))
+        return dict(compress(enumerate(grads), map(is_not, grads, repeat(None))))
 
     def whole_step(self, settings: Settings, grads: Mapping[int, Tensor]) -> StepResult:
         if not grads:

@@ -75,7 +75,7 @@ class EmulatedDriver:
     def is_capturing(self):
         return self._graph is not None
 
-    def record_stream(self, buffer):
+    def record_stream(self, buffers):
         """There is one stream."""
 
     def begin_capture(self):
