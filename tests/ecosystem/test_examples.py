@@ -3,6 +3,8 @@
 import json
 import re
 import runpy
+import signal
+import subprocess
 import sys
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 from hydra.core.config_store import ConfigStore
 
 import halfstep
+from ecosystem import tiny_models
 from ecosystem.installs import EXAMPLES, TINY, clean_copy, run
 from halfstep.optimizers import OPTIMIZERS
 
@@ -114,3 +117,47 @@ def test_the_hugging_face_task_refuses_what_cannot_work(tmp_path):
     assert "task.context must be from 2 to 1024 tokens" in output
     assert "Cannot load task.model './empty'" in output
     assert "Traceback" not in output
+
+
+# Runs a script, and kills the process while the second checkpoint is half written.
+KILLED = """
+import os, runpy, signal, sys, torch
+save = torch.save
+def save_or_die(thing, path, **options):
+    save(thing, path, **options)
+    if str(path).endswith("checkpoint-6/optimizer.pt"):
+        os.kill(os.getpid(), signal.SIGKILL)
+torch.save = save_or_die
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.integration
+def test_the_trainer_example_is_killed_and_resumes_bit_for_bit(tmp_path, monkeypatch, capsys):
+    from transformers import AutoTokenizer
+
+    base, example = tiny_models.save_language_model(tmp_path / "base", width=256), EXAMPLES / "hf_trainer.py"
+    (tmp_path / "book.txt").write_text(tiny_models.TEXT * 20)
+    settings = [f"--model={base}", "--steps=8", "--save-every=3", "--batch-size=2", "--context=16", "--lr=1e-3"]
+    monkeypatch.chdir(tmp_path)
+
+    def train(output):
+        monkeypatch.setattr(sys, "argv", [example.name, "book.txt", output, *settings])
+        runpy.run_path(str(example), run_name="__main__")
+        return tiny_models.load(output)
+
+    unbroken = train("unbroken")
+    backend, size = re.search(r"(\w+) backend, ([\d.]+) bytes a parameter", capsys.readouterr().out).groups()
+    assert backend in ("cpu", "cuda") and float(size) <= 5.1
+
+    killed = subprocess.run([sys.executable, "-c", KILLED, example, "book.txt", "resumed", *settings], check=False)
+    assert killed.returncode == -signal.SIGKILL
+    first = tmp_path / "resumed" / "checkpoint-3" / "complete"
+    written = first.stat().st_mtime_ns
+    tiny_models.assert_same_weights(train("resumed").state_dict(), unbroken.state_dict())
+    assert first.stat().st_mtime_ns == written, "the run began again"
+
+    tokens = torch.tensor([AutoTokenizer.from_pretrained("resumed")(tiny_models.TEXT)["input_ids"][:16]])
+    assert unbroken(tokens, labels=tokens).loss < 0.8 * tiny_models.load(base)(tokens, labels=tokens).loss
+    assert not torch.equal(unbroken.lm_head.weight, unbroken.lm_head.weight.bfloat16().float())

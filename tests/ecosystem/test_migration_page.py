@@ -27,6 +27,22 @@ def test_every_setting_that_it_names_exists():
     assert named - known == {"scaler.scale", "scaler.step", "scaler.update"}  # methods
 
 
+@pytest.mark.parametrize("moments", ["fp16", "int8"])
+def test_torch_misreads_scaled_moments_unless_they_are_exported(moments):
+    def next_step(saved):
+        param = torch.zeros(64, 128, requires_grad=True)
+        stock, param.grad = torch.optim.AdamW([param]), grad
+        stock.load_state_dict(saved)
+        stock.step()
+        return param.detach().abs().mean() / 1e-3
+
+    param, grad = torch.zeros(64, 128, requires_grad=True), torch.linspace(1e-3, 2e-3, 128).repeat(64, 1)
+    optimizer, param.grad = halfstep.AdamW([param], moments=moments), grad
+    optimizer.step()
+    assert next_step(optimizer.export_state_dict()) == pytest.approx(1, abs=0.02)
+    assert next_step(optimizer.state_dict()) > 2
+
+
 def test_the_three_adams_differ_as_it_says():
     def moved(name, start, grad, steps, **options):
         param = torch.tensor([start], dtype=torch.float64, requires_grad=True)

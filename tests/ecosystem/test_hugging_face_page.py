@@ -1,0 +1,85 @@
+"""docs/hugging-face.md works as written, and its figures are true."""
+
+import re
+
+import pytest
+import torch
+
+import halfstep
+from ecosystem import tiny_models as tiny
+from ecosystem.installs import CHECKOUT
+from ecosystem.recipes import follow
+
+
+@pytest.fixture
+def given(tmp_path, monkeypatch):
+    """What the later recipes take from the first."""
+    from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+    from halfstep.integrations.hugging_face import use_halfstep
+
+    monkeypatch.chdir(tmp_path)
+    imported = {
+        thing.__name__: thing for thing in (AutoModelForCausalLM, Trainer, TrainingArguments, use_halfstep, torch)
+    }
+    return {
+        "model_name": str(tiny.save_language_model(tmp_path / "base")),
+        "tokenized": tiny.token_samples(),
+        **imported,
+    }
+
+
+def assert_tuned(weights, given, lr):
+    """Nearly every element has moved, and none by as much as rounding to bf16 would move the norms' gains of 1."""
+    moved = torch.cat(
+        [(weights[name] - old).flatten() for name, old in tiny.load(given["model_name"]).state_dict().items()]
+    )
+    assert lr / 2 < moved.abs().max() < 30 * lr
+    gains = weights["model.norm.weight"]
+    assert (gains != 1).float().mean() > 0.8 and (gains.bfloat16() == 1).all()
+
+
+@pytest.mark.integration
+def test_the_trainer_recipe(given):
+    trainer = follow("Fine-tuning with Hugging Face", **given)["trainer"]
+    assert trainer.optimizer.optimizer.backend in ("cpu", "cuda")
+    assert_tuned(tiny.load("tuned").state_dict(), given, 5e-5)
+
+
+@pytest.mark.integration
+def test_the_trl_recipe(given):
+    from datasets import Dataset
+
+    trainer = follow("TRL", texts=Dataset.from_dict({"text": [tiny.TEXT] * 8}), **given)["trainer"]
+    assert isinstance(trainer.optimizer.optimizer, halfstep.AdamW)
+    assert_tuned(tiny.load("sft").state_dict(), given, 2e-5)
+
+
+@pytest.mark.integration
+def test_the_qlora_recipe(given):
+    from safetensors.torch import load_file
+
+    trainer = follow("LoRA and QLoRA", **given)["trainer"]
+    assert torch.uint8 in {param.dtype for param in trainer.model.parameters()}
+    assert trainer.optimizer.optimizer.bytes_per_param() == 9
+    for name, saved in load_file("adapters/adapter_model.safetensors").items():
+        param = trainer.model.get_parameter(name.replace(".weight", ".default.weight"))
+        assert saved.any() and torch.equal(saved, trainer.optimizer.optimizer.full_precision(param).cpu())
+
+
+@pytest.mark.integration
+def test_the_accelerate_recipe(given):
+    assert_tuned(follow("Accelerate", **given)["weights"], given, 5e-5)
+
+
+def test_the_memory_of_adapters():
+    page = (CHECKOUT / "docs" / "hugging-face.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| (fp32|bf16)[^|]*\| (?:none|`(.*)`) \| ([\d.]+) \| ([\d.]+) \|$", page, re.MULTILINE)
+    assert len(rows) == 3
+    for dtype, options, *figures in rows:
+        for rank, figure in zip((16, 32), figures, strict=True):
+            adapter = torch.nn.Sequential(
+                *(torch.nn.Linear(*sizes, bias=False) for sizes in [(1024, rank), (rank, 1024)])
+            )
+            optimizer = halfstep.AdamW(halfstep.cast_model(adapter, dtype).parameters(), **eval(f"dict({options})"))
+            assert f"{optimizer.bytes_per_param():.1f}" == figure
