@@ -62,7 +62,7 @@ class _Setup:
     options: dict[str, Any]
     dtype: torch.dtype | str | None
 
-    def cast(self, model: nn.Module) -> nn.Module:
+    def cast(self, model: Any) -> Any:
         return model if self.dtype is None else cast_model(model, self.dtype)
 
     def keywords(self, args: Any) -> dict[str, Any]:

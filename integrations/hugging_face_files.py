@@ -20,6 +20,7 @@ from halfstep.ops.tensors.sharding import is_sharded
 class FullPrecisionFiles(Trainer):
     """A checkpoint holds the 16-bit weights, with their low bits in the optimizer's file. Any other copy is fp32."""
 
+    model: nn.Module
     _saves_full_precision = True
     _beside_optimizer = False
     _full_weights: dict[str, Any] | None = None

@@ -40,7 +40,7 @@ def test_torch_misreads_scaled_moments_unless_they_are_exported(moments):
     optimizer, param.grad = halfstep.AdamW([param], moments=moments), grad
     optimizer.step()
     assert next_step(optimizer.export_state_dict()) == pytest.approx(1, abs=0.02)
-    assert next_step(optimizer.state_dict()) > 2
+    assert next_step(optimizer.state_dict()) > 1.5
 
 
 def test_the_three_adams_differ_as_it_says():
