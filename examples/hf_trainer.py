@@ -21,6 +21,7 @@ from transformers import (
     default_data_collator,
 )
 
+import halfstep
 from halfstep.integrations.hugging_face import use_halfstep
 
 
@@ -37,9 +38,10 @@ class MarkCheckpoints(TrainerCallback):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text", type=Path)
+    parser.add_argument("text", type=Path, help="a text file, or a folder of them")
     parser.add_argument("output", type=Path)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder")
+    parser.add_argument("--encoding", help="of the text, if it is not Unicode")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--save-every", type=int, default=50)
     parser.add_argument("--batch-size", type=int, default=8)
@@ -48,9 +50,9 @@ def main() -> None:
     options = parser.parse_args()
 
     try:
-        text = options.text.read_text(encoding="utf-8")
-    except (OSError, UnicodeError) as error:
-        parser.error(f"Cannot read {options.text} as UTF-8 text: {error}")
+        text = halfstep.read_text(options.text, options.encoding).decode()
+    except halfstep.ConfigError as error:  # worded for halfstep-train
+        parser.error(str(error).replace("task.data ", "").replace("task.encoding", "--encoding"))
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     if len(tokens) < options.context:
