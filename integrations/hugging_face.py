@@ -13,7 +13,6 @@ from transformers import Trainer, TrainerCallback
 
 from halfstep.errors import ConfigError
 from halfstep.integrations.casting import cast_model
-from halfstep.integrations.full_precision import load_full_precision
 from halfstep.integrations.hugging_face_files import FullPrecisionFiles
 from halfstep.integrations.wrappers import plain_optimizer
 from halfstep.optimizers import OPTIMIZERS, FusedOptimizer
@@ -134,7 +133,6 @@ class _HalfstepCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         # As with the trainer's own clipping, today's setting wins over a checkpoint's.
         plain_optimizer(run["optimizer"]).max_grad_norm = _clip_norm(args)
-        load_full_precision(run["model"], run["optimizer"])
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         # Accelerate's flag for a skipped step, which holds the schedule back.

@@ -9,7 +9,6 @@ from torch import nn
 
 from halfstep.errors import ConfigError
 from halfstep.integrations.casting import cast_model
-from halfstep.integrations.full_precision import load_full_precision
 
 __all__ = ["HalfstepPrecision"]
 
@@ -22,11 +21,6 @@ class HalfstepPrecision(HalfPrecision):
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         return cast_model(module, "bf16")
-
-    def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
-        if optimizers:
-            load_full_precision(model, optimizers)
-        return super().connect(model, optimizers, lr_schedulers)
 
     def pre_backward(self, tensor: Any, module: Any) -> Any:
         trainer = module.trainer

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from halfstep.optimizers.common.naming import describe_parameter
 from halfstep.optimizers.common.options import Group, clip_norm_of, parse_option
-from halfstep.optimizers.state import templates
+from halfstep.optimizers.state import foreign, templates
 from halfstep.optimizers.state.casts import CastCheck
 from halfstep.optimizers.state.convert import State, StateError, converted, starts_again
 from halfstep.optimizers.state.matching import aligned, is_keyed_by_name
@@ -116,7 +116,9 @@ def _converted(entry: Mapping[str, Any], saved_group: Group, param: Tensor, reci
     shared_step = {"step": saved_group["step"]} if "step" in saved_group else {}  # as apex has it
     if is_lazy(param):  # the first step converts it, once there is a shape
         return copy.deepcopy({**shared_step, **entry})
-    return converted({**shared_step, **entry}, param, recipe.rule, recipe.storage_for(param))
+    return converted(
+        {**shared_step, **foreign.decoded(entry, recipe.rule)}, param, recipe.rule, recipe.storage_for(param)
+    )
 
 
 def _report_missing(state_dict: Mapping[str, Any], groups: Sequence[Group], filled_in: bool) -> None:

@@ -113,6 +113,22 @@ def test_lightning_cli(lr, tmp_path, monkeypatch):
 
 
 @pytest.mark.integration
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"gradient_clip_val": 1.0}, "would clip nothing"), ({"accumulate_grad_batches": 2}, "cannot accumulate")],
+)
+def test_lightning_settings_that_need_gradients_are_refused_under_release(settings, message, tmp_path):
+    from lightning import Trainer
+
+    from halfstep.integrations.lightning import HalfstepPrecision
+
+    module = lightning_module()()
+    module.configure_optimizers = lambda: halfstep.AdamW(module.parameters(), gradients="release")
+    with pytest.raises(halfstep.ConfigError, match=message):
+        Trainer(default_root_dir=tmp_path, max_epochs=1, plugins=[HalfstepPrecision()], **settings).fit(module)
+
+
+@pytest.mark.integration
 def test_fabric_wrappers_are_seen_through():
     from lightning import Fabric
 

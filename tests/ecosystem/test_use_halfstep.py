@@ -66,7 +66,27 @@ def test_an_fp32_model_comes_back_from_a_bf16_run_at_lr_zero_with_every_bit(how,
     tiny.assert_same_weights(tiny.load(tmp_path / "saved").state_dict(), tiny.load(pretrained).state_dict())
 
 
-RESUMED = [("adamw", {"moments": "int8", "weights": "split8"}), ("lamb", {"weights": "native"})]
+@pytest.mark.parametrize(("gradients", "batches"), [("fp32", 2), ("int8", 2), ("release", 1)])
+@pytest.mark.parametrize("clip", [0.5, 0])
+def test_each_gradient_mode_follows_the_native_one(gradients, batches, clip, pretrained, tmp_path):
+    moved, norms = [], []
+    for mode in "native", gradients:
+        trainer = make_trainer(tiny.load(pretrained), tmp_path, gradient_accumulation_steps=batches, max_grad_norm=clip)
+        use(trainer, dtype="bf16", gradients=mode).train()
+        moved.append(runs.flat(full_weights(trainer).values()) - runs.flat(tiny.load(pretrained).state_dict().values()))
+        norms.append(logged(trainer, "grad_norm"))
+    assert trainer.optimizer.optimizer.gradients == gradients
+    assert norms[1] == pytest.approx(norms[0], rel=0.01) and min(norms[0]) > 0.5
+    # Clipping by shares weighs the first steps differently, tensor by tensor.
+    assert (moved[1] - moved[0]).norm() < (0.25 if gradients == "release" and clip else 0.05) * moved[0].norm()
+
+
+RESUMED = [
+    ("adamw", {"moments": "int8", "weights": "split8"}),
+    ("adamw", {"moments": "int4", "gradients": "int8", "ema_decay": 0.9}),
+    ("adamw", {"gradients": "release"}),
+    ("lamb", {"weights": "native"}),
+]
 
 
 @pytest.mark.parametrize(("name", "options"), RESUMED, ids=str)
@@ -126,6 +146,17 @@ def test_a_stock_fp32_checkpoint_continues_in_bf16_with_every_bit_and_todays_cli
     trainer.train(resume_from_checkpoint=str(checkpoint))  # the schedule has ended, so nothing moves
     tiny.assert_same_weights(full_weights(trainer), tiny.load(checkpoint).state_dict())
     assert trainer.optimizer.optimizer.max_grad_norm == 0.3
+
+
+def test_a_bitsandbytes_run_continues_as_it_would_have(pretrained, tmp_path):
+    settings = {"save_steps": 9, "max_steps": 10, "optim": "adamw_bnb_8bit"}
+    theirs = make_trainer(tiny.load(pretrained), tmp_path, **settings)
+    theirs.train()
+    checkpoint = tmp_path / "checkpoint-9"
+    ours = use(make_trainer(tiny.load(pretrained), tmp_path / "ours", **settings), moments="int8")
+    ours.train(resume_from_checkpoint=str(checkpoint))
+    start, wanted = runs.flat(tiny.load(checkpoint).parameters()), runs.flat(theirs.model.parameters())
+    assert (runs.flat(ours.model.parameters()) - wanted).norm() < 0.05 * (wanted - start).norm()
 
 
 def test_a_skipped_step_holds_the_schedule_back(tmp_path):

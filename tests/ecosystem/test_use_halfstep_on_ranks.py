@@ -4,8 +4,8 @@ import os
 
 import pytest
 import torch.distributed as dist
-
 from distributed.gloo_ranks import assert_same, assert_same_on_all_ranks, on_ranks
+
 from ecosystem import tiny_models as tiny
 from ecosystem.test_use_halfstep import full_weights, logged, make_trainer, use
 

@@ -14,6 +14,8 @@ from halfstep.integrations import low_bits
 OPTIMIZERS = {
     "AdamW": lambda groups, lr: halfstep.AdamW(groups, lr=lr, backend="fused"),
     "master": lambda groups, lr: halfstep.AdamW(groups, lr=lr, weights="master", backend="fused"),
+    "release": lambda groups, lr: halfstep.AdamW(groups, lr=lr, gradients="release", max_grad_norm=1, backend="fused"),
+    "int8": lambda groups, lr: halfstep.AdamW(groups, lr=lr, gradients="int8", ema_decay=0.9, backend="fused"),
     "MasterWeights": lambda groups, lr: halfstep.MasterWeights(torch.optim.SGD(groups, lr=lr)),
     "flat": lambda groups, lr: halfstep.MasterWeights(groups, lambda g: torch.optim.SGD(g, lr=lr), flat=True),
 }
@@ -100,6 +102,20 @@ def test_the_kept_bits_outlast_loading_state_that_has_none():
     optimizer.load_state_dict(stock.state_dict())
     step(model, optimizer)
     assert torch.equal(optimizer.full_precision(model.embed.weight), original.embed.weight)
+
+
+def test_the_moving_average_starts_from_every_bit():
+    model = halfstep.cast_model(Net().eval())
+    groups = halfstep.parameter_groups(model)
+    groups[0]["ema_decay"] = 0.75
+    optimizer = halfstep.AdamW(groups, lr=1e-5, backend="fused")
+    start = halfstep.full_precision_state_dict(model, optimizer, averaged=True)
+    assert_same(start, Net().state_dict())
+    step(model, optimizer)
+    now, averaged = (halfstep.full_precision_state_dict(model, optimizer, averaged) for averaged in (False, True))
+    expected = start["embed.weight"].double().lerp(now["embed.weight"].double(), 0.25)
+    torch.testing.assert_close(averaged["embed.weight"].double(), expected, rtol=0, atol=3e-7)
+    assert torch.equal(averaged["head.bias"], now["head.bias"])  # its group keeps no average
 
 
 def test_overwritten_rows_lose_their_kept_bits():
