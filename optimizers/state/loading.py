@@ -108,10 +108,10 @@ def _holds_moments(entry: Mapping[str, Any], recipe: Recipe) -> bool:
 
 def _converted(entry: Mapping[str, Any], saved_group: Group, param: Tensor, recipe: Recipe) -> State:
     if starts_again(entry, recipe.rule) and (
-        foreign := _OTHER_MOMENTS & {k for k, v in entry.items() if v is not None}
+        others := _OTHER_MOMENTS & {k for k, v in entry.items() if v is not None}
     ):
         raise StateError(
-            f"is that of another optimizer: it has {min(foreign)!r}, but not {recipe.rule.moments[0].name!r}"
+            f"is that of another optimizer: it has {min(others)!r}, but not {recipe.rule.moments[0].name!r}"
         )
     shared_step = {"step": saved_group["step"]} if "step" in saved_group else {}  # as apex has it
     if is_lazy(param):  # the first step converts it, once there is a shape
