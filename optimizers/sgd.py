@@ -13,7 +13,7 @@ from halfstep.errors import ConfigError
 from halfstep.ops.rule import Hyper, Moment, Rule
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common.keywords import Backend, Gradients, Moments, Rounding, Weights, describe_options
-from halfstep.optimizers.common.options import Group, _in_range, parse_flag
+from halfstep.optimizers.common.options import Group, parse_flag, parse_in_range
 from halfstep.optimizers.registration import FusedConfig, register_optimizer
 
 
@@ -82,7 +82,7 @@ class SGD(FusedOptimizer):
         if isinstance(param_group, dict):
             # Only here, as in torch: a schedule may take Nesterov's momentum to zero later.
             settings = {**self.defaults, **param_group}
-            momentum = param_group["momentum"] = _in_range("momentum", settings["momentum"], limit=math.inf)
+            momentum = param_group["momentum"] = parse_in_range("momentum", settings["momentum"], limit=math.inf)
             if settings["nesterov"] is True and (momentum == 0 or settings["dampening"] != 0):
                 raise ConfigError("nesterov=True needs a momentum above 0 and a dampening of 0.")
         super().add_param_group(param_group)

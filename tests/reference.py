@@ -4,7 +4,12 @@ import math
 
 import torch
 
-DEFAULTS = {"AdamW": {"weight_decay": 0.01}, "LAMB": {"eps": 1e-6, "weight_decay": 0.01, "max_grad_norm": 1.0}}
+DEFAULTS = {
+    "AdamW": {"weight_decay": 0.01},
+    "LAMB": {"eps": 1e-6, "weight_decay": 0.01, "max_grad_norm": 1.0},
+    "Lion": {"lr": 1e-4, "betas": (0.9, 0.99)},
+    "Muon": {"weight_decay": 0.1, "momentum": 0.95, "nesterov": True},
+}
 
 
 class Reference:
@@ -31,6 +36,14 @@ class Reference:
         option = self.options.get
         lr, (b1, b2), eps, wd = option("lr"), option("betas"), option("eps"), option("weight_decay")
         g = -g if option("maximize") else g
+        if self.name == "SGD":
+            return -lr * self._sgd_direction(state, g + wd * p)
+        if self.name == "Lion":
+            direction = (b1 * state["m"] + (1 - b1) * g).sign()
+            state["m"] = b2 * state["m"] + (1 - b2) * g
+            return -lr * wd * p - lr * direction
+        if self.name == "Muon" and p.dim() > 1:  # the rest is AdamW's
+            return -lr * wd * p - lr * self._muon_direction(state, g)
         g = g if option("adam_w_mode", True) else g + wd * p
         t = state["t"] = state["t"] + 1
         m = state["m"] = b1 * state["m"] + (1 - b1 if option("grad_averaging", True) else 1) * g
@@ -46,6 +59,33 @@ class Reference:
         u = (m / c1) / ((v / c2).sqrt() + eps) + (wd * p if option("adam_w_mode", True) else 0)
         adaptive = self.name == "LAMB" and (wd or option("use_nvlamb")) and p.any() and u.any()
         return -lr * u * (p.norm() / u.norm() if adaptive else 1)
+
+    def _sgd_direction(self, state, g):
+        mu, dampening = self.options.get("momentum", 0), self.options.get("dampening", 0)
+        if not mu:
+            return g
+        state["m"] = mu * state["m"] + (1 - dampening) * g if state["t"] else g
+        state["t"] += 1
+        return g + mu * state["m"] if self.options.get("nesterov") else state["m"]
+
+    def _muon_direction(self, state, g):
+        mu = self.options["momentum"]
+        state["m"] = mu * state["m"] + (1 - mu) * g
+        u = mu * state["m"] + (1 - mu) * g if self.options["nesterov"] else state["m"]
+        options = {key: self.options[key] for key in ("adjust_lr_fn", "ns_steps") if key in self.options}
+        matrices = u if u.dim() == 3 else [u.flatten(1)]
+        return torch.stack([orthogonalised(matrix, **options) for matrix in matrices]).view(u.shape) if u.numel() else u
+
+
+def orthogonalised(u, adjust_lr_fn="original", ns_steps=5):
+    """Muon's direction for one matrix, with its scale."""
+    rows, columns = u.shape
+    x = (u.T if rows > columns else u).double() / max(u.double().norm(), 1e-7)
+    for _ in range(ns_steps):
+        a = x @ x.T
+        x = 3.4445 * x + (-4.775 * a + 2.0315 * a @ a) @ x
+    scale = math.sqrt(max(1, rows / columns)) if adjust_lr_fn == "original" else 0.2 * math.sqrt(max(rows, columns))
+    return scale * (x.T if rows > columns else x)
 
 
 def noise(shape, seed, dtype=torch.float32):

@@ -27,7 +27,7 @@ FORMATS: tuple[tuple[torch.dtype, dict[str, str]], ...] = (
     (torch.float16, {"moments": "fp32", "weights": "master", "rounding": "nearest"}),
 )
 # The mean error that a format may leave, as a share of the mean update.
-_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-3, "bf16": 1e-2, "int8": 3e-2, "split8": 1e-3, "kahan": 1e-3}
+_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-3, "bf16": 1e-2, "int8": 3e-2, "int4": 0.4, "split8": 1e-3, "kahan": 1e-3}
 # Large enough for scaled moments, with rows that end in a short block; then small, empty and 0-dim tensors.
 _SHAPES = ((24, 200), (3, 5), (0, 4), (131,), ())
 
@@ -157,7 +157,9 @@ def _matches_float64(trial: _Trial) -> None:
     optimizer = trial.start(max_grad_norm=20.0)
     exact = trial.start([weight.double() for weight in trial.values(0)], max_grad_norm=None, weights="native")
     _set_option(exact, "backend", "portable")
-    start = _weights(exact)
+    start, products = _weights(exact), optimizer.defaults.get("matmul_dtype")
+    if products == "auto":  # Muon's, which would hide every other error if they were in bf16
+        _set_option(optimizer, "matmul_dtype", "fp32")
     for step, scale in enumerate((2.0, 16.0, 0.5, 4.0), start=1):
         grads = [grad.double() / scale for grad in trial.values(step)]
         norm = torch.cat([grad.flatten() for grad in grads]).norm()
@@ -168,6 +170,7 @@ def _matches_float64(trial: _Trial) -> None:
     moved = float((_weights(exact) - start).abs().sum())
     error = (_weights(optimizer) - _weights(exact)).abs().sum() / moved
     tolerance = _TOLERANCES[trial.options["moments"]] + _TOLERANCES.get(trial.options["weights"], 0)
+    tolerance += 0.03 * (products == "bf16")
     if trial.options["weights"] == "native":  # each step rounds the weight itself
         tolerance += torch.finfo(trial.dtype).eps * float(start.abs().sum()) / moved
     _require(error <= tolerance, f"the update is off by {error:.2e} of its size, and may be by {tolerance:.2e}")

@@ -42,7 +42,7 @@ def parse_option(name: str, value: Any, default: Any = None) -> Any:
     if name == "betas":
         return _parse_betas(value, len(default) if isinstance(default, tuple) else None)
     if name in ("eps", "weight_decay") or (name == "max_grad_norm" and value is not None):
-        return _in_range(name, value, limit=math.inf, closed=name == "max_grad_norm")
+        return parse_in_range(name, value, limit=math.inf, closed=name == "max_grad_norm")
     if name == "moments":
         value = moments_name(value)
     if name in CHOICES and value not in CHOICES[name] and not (value is None and default is None):
@@ -78,15 +78,17 @@ def hyper_of(group: Group, rule: Rule) -> Hyper:
     """The rule's numbers as they are now. Schedulers and users rewrite them at any time, so they are checked again."""
     lr = group["lr"]
     values = {"lr": lr if type(lr) is float and -_LR_SLACK < lr < math.inf else _parse_lr(lr)}
-    values["ema_decay"] = _in_range("ema_decay", group["ema_decay"], limit=1) if keeps_average(group, rule) else 0.0
+    values["ema_decay"] = (
+        parse_in_range("ema_decay", group["ema_decay"], limit=1) if keeps_average(group, rule) else 0.0
+    )
     second = rule.second.hyperparameters if isinstance(rule, TwoStageRule) else ()
     for name in rule.hyperparameters + second:
         if name in group and name in _BETA_POSITIONS:
-            values[name] = _in_range(name, group[name], limit=1)
+            values[name] = parse_in_range(name, group[name], limit=1)
         elif name in group:
-            values[name] = _number(name, parse_option(name, group[name]))
+            values[name] = parse_number(name, parse_option(name, group[name]))
         elif name in _BETA_POSITIONS and "betas" in group:
-            values[name] = _in_range(name, group["betas"][_BETA_POSITIONS[name]], limit=1)
+            values[name] = parse_in_range(name, group["betas"][_BETA_POSITIONS[name]], limit=1)
         else:
             raise ConfigError(f"The rule needs {name!r}, which is not among the optimizer's defaults.")
     return Hyper(**values)
@@ -107,8 +109,8 @@ def clip_norm_of(groups: Iterable[Group]) -> float | None:
 
 def _parse_lr(value: Any) -> float | Tensor:
     if not isinstance(value, Tensor):
-        lr = _number("lr", value)
-        return lr if -_LR_SLACK < lr < 0 else _in_range("lr", value, limit=math.inf)
+        lr = parse_number("lr", value)
+        return lr if -_LR_SLACK < lr < 0 else parse_in_range("lr", value, limit=math.inf)
     if value.numel() != 1:
         raise ConfigError(f"A tensor lr must have one element, not {value.numel()}.")
     if value.is_cpu and not -_LR_SLACK < value.item() < math.inf:  # any other would have to be waited for
@@ -125,19 +127,19 @@ def _parse_betas(value: Any, count: int | None) -> tuple[float | Tensor, ...]:
 
 def _parse_beta(name: str, value: Any) -> float | Tensor:
     """A tensor stays one, because its owner may schedule it in place."""
-    number = _in_range(name, value, limit=1)
+    number = parse_in_range(name, value, limit=1)
     return value if isinstance(value, Tensor) and not value.requires_grad else number
 
 
-def _in_range(name: str, value: Any, limit: float, closed: bool = False) -> float:
-    number = _number(name, value)
+def parse_in_range(name: str, value: Any, limit: float, closed: bool = False) -> float:
+    number = parse_number(name, value)
     if not (0 <= number < limit or (closed and number == limit)):
         allowed = "finite and at least 0" if limit == math.inf else f"at least 0 and below {limit}"
         raise ConfigError(f"{name} must be {allowed}, not {value!r}.")
     return number
 
 
-def _number(name: str, value: Any) -> float:
+def parse_number(name: str, value: Any) -> float:
     try:
         return float(value)
     except (TypeError, ValueError, RuntimeError):

@@ -38,7 +38,6 @@ def _run(slots: list[Slot], treatment: Treatment, stages: Stages, replicas: dist
     """Every rank must make the same batches, so their size depends on whole parameters, never on this rank's parts."""
     param, local, dtype = slots[0].param, slots[0].weight, slots[0].storage.weight.dtype
     assert dtype is not None
-    treatment.check(param.shape)
     limit = CPU_BATCH if local.is_cpu else ACCELERATOR_BATCH
     teams = ranks.teams_for(param, treatment.is_stack(param.shape), replicas)
     size = max(limit // max(ranks.gathered_size(param, teams), 1), 1) * math.prod(team.size for team in teams)

@@ -44,10 +44,10 @@ def divide(
     for pattern, split in (splits or {}).items():
         for options in _matching(everyone, pattern, "split"):
             options["split"] = parse_split(split)
-    open_choices = [member for group, members in given if "algorithm" not in group for member in members]
-    divided |= any(options["algorithm"] == "adamw" for *_, options in open_choices)
+    open_choices = (options for group, members in given if "algorithm" not in group for *_, options in members)
+    divided |= any(options["algorithm"] == "adamw" for options in open_choices)
     if divided:
-        _warn_of_doubts(open_choices, everyone)
+        _warn_of_doubts(everyone, saw_modules=isinstance(params, nn.Module))
     return [part for group, members in given for part in _parts(group, members)], divided
 
 
@@ -81,8 +81,8 @@ def _times(shape: Sequence[int]) -> str:
 def _judged(group: Any) -> list[Member]:
     if not isinstance(group, dict):
         raise TypeError(f"A parameter group must be a dict, not {type(group).__name__}.")
-    chosen = {"algorithm": group["algorithm"]} if "algorithm" in group else None
-    return [(name, param, dict(chosen or roles.by_shape_and_name(name, param))) for name, param in members_of(group)]
+    chosen = {"algorithm": group["algorithm"]} if "algorithm" in group else {}
+    return [(name, param, {**roles.by_shape_and_name(name, param), **chosen}) for name, param in members_of(group)]
 
 
 def _matching(members: Sequence[Member], pattern: str, argument: str) -> list[Group]:
@@ -122,11 +122,12 @@ def _rank(member: Member) -> tuple[bool, bool]:
     return member[2]["algorithm"] != "muon", "weight_decay" in member[2]
 
 
-def _warn_of_doubts(open_choices: Sequence[Member], everyone: Sequence[Member]) -> None:
-    if not any(options["algorithm"] == "muon" for *_, options in everyone):
+def _warn_of_doubts(members: Sequence[Member], saw_modules: bool) -> None:
+    of_matrices = {options["algorithm"] for name, param, options in members if roles.is_matrix(name or "", param)}
+    if "muon" not in of_matrices:
         logger.warning("Muon found no hidden matrix among these parameters, so AdamW trains them all.")
-    elif any(name is None and options["algorithm"] == "muon" for name, _, options in open_choices):
+    elif "adamw" not in of_matrices and not saw_modules:
         logger.warning(
-            "Muon was given parameters without names, so it takes every matrix for a hidden one, embeddings and the "
-            "output layer included. Pass the model itself, or give each group its 'algorithm'."
+            "Muon recognises no embedding or output layer among these parameters, and takes every matrix for a "
+            "hidden one. Pass the model itself, or give each group its 'algorithm'."
         )

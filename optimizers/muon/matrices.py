@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from halfstep.errors import ConfigError, describe_unknown
-from halfstep.optimizers.common.options import _in_range, _number, parse_flag, parse_float_name
+from halfstep.optimizers.common.options import parse_flag, parse_float_name, parse_in_range, parse_number
 from halfstep.optimizers.muon.newton_schulz import orthogonalise
 
 Split = int | Sequence[int]  # a number of equal parts, or the size of each
@@ -77,7 +77,7 @@ def parse_options(group: Mapping[str, Any]) -> dict[str, Any]:
     dtype = group["matmul_dtype"]
     return {
         **{key: value for key, value in vars(treatment_of(group)).items() if key != "eps"},
-        "momentum": _in_range("momentum", group["momentum"], limit=1),
+        "momentum": parse_in_range("momentum", group["momentum"], limit=1),
         "matmul_dtype": parse_float_name("matmul_dtype", dtype) if isinstance(dtype, torch.dtype) else dtype,
     }
 
@@ -91,7 +91,7 @@ def parse_split(split: Any) -> int | tuple[int, ...]:
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _treatment(coefficients: Any, steps: Any, eps: Any, adjust: Any, split: Any, dim: Any, flatten: Any) -> Treatment:
-    numbers = tuple(_number("ns_coefficients", value) for value in coefficients) if _is_list(coefficients) else ()
+    numbers = tuple(parse_number("ns_coefficients", value) for value in coefficients) if _is_list(coefficients) else ()
     if len(numbers) != 3 or not all(map(math.isfinite, numbers)):
         raise ConfigError(f"ns_coefficients must be three finite numbers, not {coefficients!r}.")
     if not (_is_count(steps) and steps < 100):
@@ -100,7 +100,7 @@ def _treatment(coefficients: Any, steps: Any, eps: Any, adjust: Any, split: Any,
         raise ConfigError(describe_unknown("adjust_lr_fn", adjust, _GAINS))
     if not (_is_count(dim) and dim < 2):
         raise ConfigError(f"split_dim must be 0 (rows) or 1 (columns), not {dim!r}.")
-    eps = _in_range("eps", eps, limit=math.inf)
+    eps = parse_in_range("eps", eps, limit=math.inf)
     return Treatment(numbers, steps, eps, adjust, parse_split(split), dim, parse_flag("flatten", flatten))
 
 

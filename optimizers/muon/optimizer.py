@@ -19,7 +19,8 @@ from halfstep.optimizers.adamw import adamw_rule
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import callers
 from halfstep.optimizers.common.keywords import Backend, Betas, Gradients, Moments, Rounding, Weights, describe_options
-from halfstep.optimizers.common.options import Group, _in_range, parse_flag, parse_option
+from halfstep.optimizers.common.options import Group, parse_flag, parse_in_range, parse_option
+from halfstep.optimizers.gradients.plain import Settings
 from halfstep.optimizers.muon import batches, grouping, torch_state
 from halfstep.optimizers.muon.matrices import Split, parse_options, treatment_of
 from halfstep.optimizers.muon.rule import muon_rule
@@ -93,7 +94,7 @@ class Muon(FusedOptimizer):
         ema_decay: float | None = None,
         **unknown: Any,
     ) -> None:
-        self._adam_eps, self.replicas = _in_range("adam_eps", adam_eps, limit=float("inf")), replicas
+        self._adam_eps, self.replicas = parse_in_range("adam_eps", adam_eps, limit=float("inf")), replicas
         by_name = isinstance(split, Mapping)
         groups, divided = grouping.divide(params, adamw, split if isinstance(split, Mapping) else {})
         defaults = {
@@ -146,7 +147,6 @@ class Muon(FusedOptimizer):
             return adamw_rule(group.get("amsgrad", False), group.get("maximize", False))
         if group["algorithm"] != "muon":
             raise ConfigError(describe_unknown("algorithm", group["algorithm"], ("muon", "adamw")))
-        treatment_of(group)  # so that a bad edit is refused before anything moves
         return muon_rule(group["matmul_dtype"])
 
     def describe(self) -> str:
@@ -165,6 +165,14 @@ class Muon(FusedOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         # A process group cannot be copied. Without it each replica does all the work, with the same result.
         return {**super().__getstate__(), "replicas": None}
+
+    def _settings(self, scale: float | Tensor | None) -> Settings:
+        for group in self.param_groups:  # so that a bad edit is refused before anything moves
+            if group["algorithm"] == "muon":
+                treatment = treatment_of(group)
+                for shape in {param.shape for param in group["params"] if not is_lazy(param)}:
+                    treatment.check(shape)
+        return super()._settings(scale)
 
     def _transform(self, slots: list[Slot], stages: Stages) -> None:  # type: ignore[override]
         batches.orthogonalise_all(slots, stages, self.param_groups, self.replicas)

@@ -24,7 +24,7 @@ def by_shape_and_name(name: str | None, param: Any) -> Group:
     parts = [part for part in (name or "").lower().split(".") if part != "weight"] or [""]
     own = next((part for part in reversed(parts) if not part.isdigit()), "")
     is_output = _OUTPUT.search(own) and not _is_in_block(parts)
-    if not _is_matrix(name or "", param) or _EMBEDDING.search(own) or is_output:
+    if not is_matrix(name or "", param) or _EMBEDDING.search(own) or is_output:
         return {"algorithm": "adamw"}
     return {"algorithm": "muon", **({"flatten": True} if "conv" in own and _dims(param) == 3 else {})}
 
@@ -43,7 +43,7 @@ def in_model(model: nn.Module) -> Iterator[tuple[str, Tensor, Group]]:
         is_norm = any(_NORM_CLASS.search(kind.__name__) for kind in type(modules[0]).__mro__)
         if is_norm or _is_bias(name) or _dims(param) in (0, 1):
             yield name, param, {"algorithm": "adamw", "weight_decay": 0.0}
-        elif id(param) in outputs or any(map(_is_embedding, modules)) or not _is_matrix(name, param):
+        elif id(param) in outputs or any(map(_is_embedding, modules)) or not is_matrix(name, param):
             yield name, param, {"algorithm": "adamw"}
         elif isinstance(modules[0], _LAYERS):
             is_conv1d = len(getattr(modules[0], "kernel_size", ())) == 1
@@ -79,7 +79,7 @@ def _is_bias(name: str) -> bool:
     return own.startswith("bias") or own.endswith("bias")
 
 
-def _is_matrix(name: str, param: Any) -> bool:
+def is_matrix(name: str, param: Any) -> bool:
     """A tensor such as (1, 1, 768) is a vector in all but shape. A lazy parameter has only its name to go by."""
     if _is_bias(name) or not isinstance(param, Tensor):
         return False

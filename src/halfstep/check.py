@@ -25,7 +25,8 @@ from halfstep.ops.runtimes.cache import cache_folder
 from halfstep.ops.runtimes.compiler import find_compiler
 from halfstep.ops.runtimes.inspection import inspect_program
 from halfstep.ops.runtimes.sources import LISTS, Program, update_program
-from halfstep.optimizers import LAMB, AdamW, FairseqAdam, JukeboxAdam
+from halfstep.ops.step.slot import stages_of
+from halfstep.optimizers import LAMB, SGD, AdamW, FairseqAdam, JukeboxAdam, Lion, Muon
 from halfstep.optimizers.common.contract import FORMATS, check_optimizer
 from halfstep.optimizers.gradients.accumulate import ACCUMULATE
 
@@ -72,6 +73,9 @@ def _sample_cases() -> list[Case]:
     lean = {"moments": "int4", "weights": "split8"}
     others: list[dict[str, Any]] = [{}, {"gradients": "int8"}, {"gradients": "release"}, {"ema_decay": 0.9}]
     cases += [(AdamW, torch.bfloat16, {**lean, **options}) for options in others]
+    cases += [(SGD, torch.float32, {}), (SGD, torch.bfloat16, {"momentum": 0.9, **FORMATS[2][1]}), (Lion, *FORMATS[1])]
+    cases += [(Muon, torch.float32, {"matmul_dtype": "fp32"})]
+    cases += [(Muon, torch.bfloat16, {"matmul_dtype": "bf16", **FORMATS[2][1]})]
     return cases
 
 
@@ -88,7 +92,9 @@ def sample_programs() -> Iterator[tuple[str, Program]]:
         param = torch.empty(128, 128, dtype=dtype)
         optimizer = cls([param], **options)
         recipe, coded = optimizer._recipe(optimizer.param_groups[0]), options.get("gradients") == "int8"
-        yield _label(case), update_program(recipe.rule, recipe.storage_for(param, CODED_GRADIENT if coded else None))
+        storage = recipe.storage_for(param, CODED_GRADIENT if coded else None)
+        for number, stage in enumerate(stages_of(recipe.rule, storage, _CPU)):
+            yield _label(case) + ", second stage" * number, update_program(*stage)
     for dtype in torch.bfloat16, torch.float32:
         storage = Storage(plain_gradient(dtype), Output(None), (CODED_GRADIENT,))
         yield f"adding {str(dtype).removeprefix('torch.')} to int8 gradients", update_program(ACCUMULATE, storage)
@@ -175,8 +181,8 @@ def _takes_every_layout(device: torch.device, backend: str) -> str:
         starts = _layouts(0, _CPU, dtype)
         common = {"lr": 0.25, "max_grad_norm": 1.0}
         params, references = _layouts(0, device, dtype), [start.double() for start in starts]
-        optimizer = cls(params, backend=backend, **common, **options)
-        exact = cls(references, backend="portable", **common, **_without_formats(options))
+        optimizer = cls(_groups(cls, params), backend=backend, **common, **options)
+        exact = cls(_groups(cls, references), backend="portable", **common, **_without_formats(options))
         for seed in 1, 2:
             for param, reference, grad in zip(params, references, _layouts(seed, device, dtype), strict=True):
                 param.grad, reference.grad = grad, grad.cpu().double()
@@ -197,6 +203,13 @@ def _without_formats(options: dict[str, Any]) -> dict[str, Any]:
     """The options that change a step by more than its rounding."""
     formats = {"moments", "weights", "rounding", *(["gradients"] if options.get("gradients") == "int8" else [])}
     return {name: value for name, value in options.items() if name not in formats}
+
+
+def _groups(cls: Any, params: list[Tensor]) -> list[dict[str, Any]]:
+    """Muon's own kernels take only matrices."""
+    if cls is Muon:
+        return [{"params": [param], "algorithm": "muon" if param.dim() > 1 else "adamw"} for param in params]
+    return [{"params": params}]
 
 
 def _layouts(seed: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:

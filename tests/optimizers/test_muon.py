@@ -1,0 +1,186 @@
+"""Muon's arithmetic, batches and state, in one process."""
+
+import math
+
+import pytest
+import torch
+
+import halfstep
+from halfstep.optimizers.muon import batches, matrices
+from reference import Reference, assert_matches, noise, orthogonalised, params_of, snapshot, take_steps
+
+MATRICES = ((40, 131), (131, 40), (40, 131), (32, 32))
+SHAPES = (*MATRICES, (3, 12, 20), (8, 3, 3, 3), (0, 4), (7,), ())
+EXACT = {"lr": 0.02, "matmul_dtype": "fp32"}
+
+
+def weights(shapes=SHAPES):
+    return [noise(shape, seed).requires_grad_() for seed, shape in enumerate(shapes)]
+
+
+def flat(params):
+    return torch.cat([param.detach().cpu().flatten() for param in params])
+
+
+def share_of_distance(ours, theirs, start):
+    return (flat(ours) - flat(theirs)).norm() / (flat(theirs) - flat(start)).norm()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"adjust_lr_fn": "original", "max_grad_norm": 1.0},
+        {"adjust_lr_fn": "match_rms_adamw", "nesterov": False, "momentum": 0.8, "ns_steps": 4, "betas": (0.8, 0.9)},
+        {"adjust_lr_fn": "match_rms_adamw", "ns_steps": 0, "weight_decay": 0},
+    ],
+)
+def test_it_matches_float64(options, backend):
+    ours = halfstep.Muon(list(map(backend.param, weights())), backend=backend.option, **EXACT, **options)
+    reference = Reference("Muon", weights(), lr=0.02, **options)
+    take_steps(ours, range(3), reference, scale=4.0)
+    assert_matches(ours, reference)
+    assert ours.backend == backend.name
+
+
+@pytest.mark.parametrize("dtype", ["fp32", torch.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}])
+def test_it_is_within_two_percent_of_torchs(options, dtype):
+    ours = halfstep.Muon(weights(MATRICES), lr=0.02, matmul_dtype=dtype, backend="fused", **options)
+    theirs = torch.optim.Muon(weights(MATRICES), lr=0.02, **options)
+    for optimizer in ours, theirs:
+        take_steps(optimizer, range(10))
+    assert share_of_distance(params_of(ours), params_of(theirs), weights(MATRICES)) < 0.02
+
+
+def test_a_group_of_adamw_is_adamw_to_the_bit():
+    options = {"lr": 0.02, "weight_decay": 0.2, "betas": (0.8, 0.9)}
+    for group, eps in ({}, 1e-3), ({"eps": 0.1}, 0.1):
+        ours = halfstep.Muon([{"params": weights(), "algorithm": "adamw", **group}], adam_eps=1e-3, **options)
+        theirs = halfstep.AdamW(weights(), eps=eps, **options)
+        for optimizer in ours, theirs:
+            take_steps(optimizer, range(2))
+        assert snapshot(ours) == snapshot(theirs)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "seen", "sizes", "dim"),
+    [
+        ((48, 20), {"split": 3}, (1, 48, 20), 16, 0),
+        ((48, 20), {"split": [32, 8, 8]}, (1, 48, 20), (32, 8, 8), 0),
+        ((20, 48), {"split": 3, "split_dim": 1}, (1, 20, 48), 16, 1),
+        ((3, 20, 8), {"split": 2}, (3, 20, 8), 10, 0),
+        ((3, 8, 20), {"split": (12, 8), "split_dim": 1}, (3, 8, 20), (12, 8), 1),
+        ((12, 5, 3), {"flatten": True}, (1, 12, 15), 12, 0),
+    ],
+)
+def test_each_matrix_in_a_weight_is_orthogonalised_and_scaled_alone(shape, options, seen, sizes, dim):
+    params = [torch.zeros(shape) for _ in range(2)]
+    take_steps(halfstep.Muon([{"params": params, **options}], lr=1.0, matmul_dtype="fp32"), (1,))
+    for param in params:
+        expected = [torch.cat(list(map(orthogonalised, m.split(sizes, dim))), dim) for m in param.grad.view(seen)]
+        torch.testing.assert_close(-param.view(seen).double(), torch.stack(expected), rtol=0, atol=1e-5)
+
+
+def test_batches_are_bounded_and_change_nothing(monkeypatch):
+    shapes, sizes = [(16, 32)] * 5 + [(5, 16, 32), (40, 131)], []
+    whole, bounded = (halfstep.Muon(weights(shapes), **EXACT) for _ in range(2))
+    take_steps(whole, (1,))
+    real = matrices.orthogonalise
+    monkeypatch.setattr(batches, "CPU_BATCH", 1100)
+    monkeypatch.setattr(matrices, "orthogonalise", lambda batch, *rest: (sizes.append(len(batch)), real(batch, *rest)))
+    take_steps(bounded, (1,))
+    assert sizes == [2, 2, 1, 2, 2, 1, 1]
+    torch.testing.assert_close(params_of(bounded), params_of(whole), rtol=0, atol=1e-6)
+
+
+def test_a_channels_last_convolution_is_flattened_in_its_logical_order(backend):
+    start = noise((8, 6, 3, 3), 0)
+    param = start.to(backend.device, memory_format=torch.channels_last)
+    optimizer, reference = halfstep.Muon([param], backend=backend.option, **EXACT), Reference("Muon", [start], lr=0.02)
+    for seed in 1, 2:
+        param.grad = noise(start.shape, seed).to(backend.device, memory_format=torch.channels_last)
+        optimizer.step()
+        reference.step([param.grad])
+    assert_matches(optimizer, reference)
+
+
+def test_a_zero_gradient_only_decays_and_one_bad_element_spoils_no_other(backend):
+    params = [backend.param(torch.ones(8, 8)) for _ in range(3)]
+    optimizer = halfstep.Muon(params, eps=0, backend=backend.option, **EXACT)
+    grads = torch.stack([torch.zeros(8, 8), noise((8, 8), 1), noise((8, 8), 1)])
+    grads[1, 0, :2], grads[2, 0, :2] = torch.tensor([math.inf, math.nan]), 0
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = backend.tensor(grad)
+    optimizer.step()
+    torch.testing.assert_close(params[0].cpu(), torch.full((8, 8), 1 - 0.02 * 0.1))
+    torch.testing.assert_close(params[1], params[2])
+
+
+def test_the_smallest_setting_takes_4_1_bytes():
+    params = [torch.zeros(768, 768, dtype=torch.bfloat16, requires_grad=True)]
+    assert halfstep.Muon(params, moments="int8", weights="split8", gradients="release").bytes_per_param() < 4.1
+
+
+def test_state_goes_to_torchs_muon_and_back():
+    first, unbroken = (torch.optim.Muon(weights(MATRICES), lr=0.02, momentum=0.9) for _ in range(2))
+    second, third = halfstep.Muon(params_of(first)), torch.optim.Muon(params_of(first))
+    take_steps(first, (1, 2))
+    second.load_state_dict(first.state_dict())
+    take_steps(second, (3, 4))
+    third.load_state_dict(second.export_state_dict())
+    take_steps(third, (5, 6))
+    take_steps(unbroken, range(1, 7))
+    torch.testing.assert_close(third.state_dict()["state"], unbroken.state_dict()["state"])
+    assert share_of_distance(params_of(third), params_of(unbroken), weights(MATRICES)) < 0.02
+
+
+def test_state_goes_to_a_pair_of_torchs_optimizers_and_back():
+    params = weights([(7,), (12, 20), (30, 4), (20, 12)])
+    groups = [{"params": [p], "algorithm": name} for p, name in zip(params, ["adamw", "muon"] * 2, strict=True)]
+    ours, again = (halfstep.Muon([dict(group) for group in groups], lr=lr) for lr in (0.02, 0.5))
+    take_steps(ours, (1, 2))
+    muon, adamw = (
+        torch.optim.Muon({"params": p} for p in params[1::2]),
+        torch.optim.AdamW([{"params": p} for p in params[::2]]),
+    )
+    muon.load_state_dict(ours.export_state_dict("muon"))
+    adamw.load_state_dict(ours.export_state_dict("adamw"))
+    for optimizer in muon, adamw, ours:
+        optimizer.step()
+    again.load_torch_states(muon.state_dict(), adamw.state_dict())
+    torch.testing.assert_close(again.export_state_dict()["state"], ours.export_state_dict()["state"])
+    assert [(group["lr"], group["eps"]) for group in again.param_groups] == [(0.02, 1e-8), (0.02, 1e-7)] * 2
+    with pytest.raises(ValueError, match="another optimizer"):
+        again.load_torch_states(
+            adamw.state_dict() | {"param_groups": muon.state_dict()["param_groups"]}, adamw.state_dict()
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"momentum": 1.5}, "momentum must be"),
+        ({"ns_steps": 2.5}, "ns_steps must be"),
+        ({"ns_coefficients": (1, 2)}, "ns_coefficients must be"),
+        ({"adjust_lr_fn": "match_rms"}, "match_rms_adamw"),
+        ({"matmul_dtype": torch.float16}, "matmul_dtype"),
+        ({"split": 0}, "split must be"),
+        ({"split": 3}, "has 40 rows, which do not fit split=3"),
+        ({"split": (8, 8)}, "has 40 rows"),
+    ],
+)
+def test_bad_options_are_refused_in_any_group(options, message):
+    for params, given in (weights(MATRICES), options), ([{"params": weights(MATRICES), **options}], {}):
+        with pytest.raises(halfstep.ConfigError, match=message):
+            halfstep.Muon(params, **given)
+
+
+@pytest.mark.parametrize("edit", [{"ns_steps": -1}, {"algorithm": "adam"}, {"split": 3}])
+def test_a_bad_edit_is_refused_before_anything_moves(edit):
+    optimizer = halfstep.Muon(weights())
+    take_steps(optimizer, (1,))
+    before = snapshot(optimizer)
+    optimizer.param_groups[0].update(edit)
+    with pytest.raises(halfstep.ConfigError, match=next(iter(edit))):
+        take_steps(optimizer, (2,))
+    assert snapshot(optimizer) == before
