@@ -66,8 +66,9 @@ class Lion(FusedOptimizer):
 
 
 def _delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-    direction = (h.beta1 * moments[0] + (1 - h.beta1) * grad).sign()
-    moments[0] = h.beta2 * moments[0] + (1 - h.beta2) * grad
+    news = grad - moments[0]
+    direction = (moments[0] + (1 - h.beta1) * news).sign()
+    moments[0] = moments[0] + (1 - h.beta2) * news
     return -h.lr * (direction + h.weight_decay * weight)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from halfstep.ops.rule import Rule
 from halfstep.optimizers.common.naming import describe_parameter
 from halfstep.optimizers.common.options import Group, clip_norm_of, parse_option
 from halfstep.optimizers.state import foreign, templates
@@ -107,18 +108,19 @@ def _holds_moments(entry: Mapping[str, Any], recipe: Recipe) -> bool:
 
 
 def _converted(entry: Mapping[str, Any], saved_group: Group, param: Tensor, recipe: Recipe) -> State:
-    if starts_again(entry, recipe.rule) and (
-        others := _OTHER_MOMENTS & {k for k, v in entry.items() if v is not None}
-    ):
-        raise StateError(
-            f"is that of another optimizer: it has {min(others)!r}, but not {recipe.rule.moments[0].name!r}"
-        )
     shared_step = {"step": saved_group["step"]} if "step" in saved_group else {}  # as apex has it
     if is_lazy(param):  # the first step converts it, once there is a shape
         return copy.deepcopy({**shared_step, **entry})
-    return converted(
-        {**shared_step, **foreign.decoded(entry, recipe.rule)}, param, recipe.rule, recipe.storage_for(param)
-    )
+    entry = foreign.decoded(entry, recipe.rule)
+    _refuse_other_moments(entry, recipe.rule)
+    return converted({**shared_step, **entry}, param, recipe.rule, recipe.storage_for(param))
+
+
+def _refuse_other_moments(entry: Mapping[str, Any], rule: Rule) -> None:
+    """A rule that starts again when its moment is missing would otherwise take any optimizer's state."""
+    others = _OTHER_MOMENTS & {key for key, value in entry.items() if value is not None}
+    if others and starts_again(entry, rule):
+        raise StateError(f"is that of another optimizer: it has {min(others)!r}, but not {rule.moments[0].name!r}")
 
 
 def _report_missing(state_dict: Mapping[str, Any], groups: Sequence[Group], filled_in: bool) -> None:
