@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from halfstep.errors import ConfigError
 from halfstep.integrations.groups import parameter_groups
 from halfstep.integrations.wrappers import matching_parameters
+from halfstep.optimizers.muon import roles as muon_roles
 from halfstep.training.config import OptimizationConfig, describe_unknown_key
 
 Group = dict[str, Any]
@@ -26,7 +27,7 @@ _FOR_THE_WHOLE_RUN = {
 _BOOKKEEPING = ("format_version", "state_formats")
 
 
-def plan_groups(model: nn.Module, config: OptimizationConfig, lr: float) -> list[Group]:
+def plan_groups(model: nn.Module, config: OptimizationConfig, lr: float, for_muon: bool) -> list[Group]:
     """Each trainable parameter, with its name, in the first group that matches it. Empty if none is configured."""
     if not config.groups and config.decay_biases_and_norms:
         return []
@@ -36,6 +37,10 @@ def plan_groups(model: nn.Module, config: OptimizationConfig, lr: float) -> list
         if settings is None:  # the way to switch off, on the command line, a group that a file defines
             continue
         patterns, options = _parse(name, settings, lr)
+        if not for_muon:  # it has an eps of its own beside adam_eps
+            options = {_SPELLINGS.get(key, key): value for key, value in options.items()}
+        elif "adam_betas" in options:
+            options["betas"] = options.pop("adam_betas")
         matched = matching_parameters(model, patterns, f"optimization.groups.{name}.match")
         members = [(key, remaining.pop(key)) for key, param in list(remaining.items()) if id(param) in matched]
         if not members:
@@ -46,7 +51,8 @@ def plan_groups(model: nn.Module, config: OptimizationConfig, lr: float) -> list
         groups.append({"params": members, "name": str(name), **options})
     if remaining:
         groups.append({"params": list(remaining.items()), "name": "others" if groups else "all"})
-    return groups if config.decay_biases_and_norms else list(_split_by_decay(model, groups))
+    groups = groups if config.decay_biases_and_norms else list(_split_by_decay(model, groups))
+    return list(_split_for_muon(model, groups)) if for_muon else groups
 
 
 def check_options(config: OptimizationConfig, optimizer: Optimizer, is_fused: bool) -> None:
@@ -91,7 +97,6 @@ def _parse(name: str, settings: Any, lr: float) -> tuple[list[str], Group]:
     scale = options.pop("lr_scale", 1)
     if type(scale) not in (int, float) or not 0 <= scale < math.inf:
         raise ConfigError(f"{where}.lr_scale must be a finite number of at least 0, not {scale!r}.")
-    options = {_SPELLINGS.get(key, key): value for key, value in options.items()}
     return list(map(str, patterns)), options if scale == 1 else {**options, "lr": lr * scale}
 
 
@@ -105,3 +110,14 @@ def _split_by_decay(model: nn.Module, groups: list[Group]) -> Iterator[Group]:
         if spared := [member for member in group["params"] if member[1] in exempt]:
             name = "biases and norms" if group["name"] == "all" else f"{group['name']} (biases and norms)"
             yield {**group, "params": spared, "name": name, "weight_decay": 0.0}
+
+
+def _split_for_muon(model: nn.Module, groups: list[Group]) -> Iterator[Group]:
+    """Each parameter gets what Muon would give it if it saw the whole model, unless its group says otherwise."""
+    roles = {name: options for name, _, options in muon_roles.in_model(model)}
+    for group in groups:
+        parts: dict[tuple[Any, ...], list[Any]] = {}
+        for member in group["params"]:
+            options = tuple(item for item in roles[member[0]].items() if item[0] not in group)
+            parts.setdefault(options, []).append(member)
+        yield from ({**group, **dict(options), "params": members} for options, members in parts.items())

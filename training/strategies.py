@@ -16,7 +16,7 @@ from halfstep.comm.ddp import register_16bit_hook
 from halfstep.comm.flat import flat_collective
 from halfstep.comm.reducer import GradReducer
 from halfstep.errors import ConfigError, describe_unknown
-from halfstep.optimizers import FusedOptimizer
+from halfstep.optimizers import FusedOptimizer, Muon
 from halfstep.optimizers.common.options import FLOAT_NAMES
 from halfstep.registry import Config, Registry
 from halfstep.training import ranks
@@ -89,7 +89,8 @@ class Strategy:
         return model
 
     def attach(self, optimizer: Optimizer) -> None:
-        pass
+        if self.reduces_grad and isinstance(optimizer, Muon):
+            optimizer.replicas = torch.distributed.group.WORLD  # equal ranks can share out its matrix products
 
     def accumulating(self) -> AbstractContextManager[Any]:
         """Surrounds every batch of a step but the last."""

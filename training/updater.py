@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import local_part
-from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, build_optimizer
+from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, Muon, build_optimizer
 from halfstep.scalers import build_scaler
 from halfstep.training.accumulation import GradientSums, plan_accumulation
 from halfstep.training.config import RunConfig
@@ -21,7 +21,7 @@ from halfstep.training.drivers import Driver, FusedDriver, MastersDriver, PlainD
 from halfstep.training.param_groups import check_options, describe_groups, plan_groups
 from halfstep.training.strategies import Strategy
 
-_ALWAYS_CONFIGURED = ("max_grad_norm", "ema_decay", "name")
+_ALWAYS_CONFIGURED = ("max_grad_norm", "ema_decay", "name", "algorithm")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,8 @@ class Updater:
         self.scaler = build_scaler(config.scaler)
         # Each group's rate is later scaled from this one, so it must not be zero.
         lr = next(filter(None, optimization.lr_by_epoch()), 1.0)
-        groups = plan_groups(model, optimization, lr)
+        is_muon = issubclass(entry.cls, Muon)
+        groups = plan_groups(model, optimization, lr, is_muon)
         #: The keys of a group that this run's settings decide, whatever a checkpoint says.
         self.configured_keys = {*settings.keywords(), *_ALWAYS_CONFIGURED, *(key for group in groups for key in group)}
 
@@ -67,8 +68,13 @@ class Updater:
                 options["gradients"] = "native"  # widened below, where that can work
         else:
             kind = MastersDriver if optimization.master_weights else PlainDriver
+        if is_muon and config.optimizer.get("adjust_lr_fn", "") is None:
+            options["adjust_lr_fn"] = (
+                "match_rms_adamw"  # Muon's default for a whole model, which groups must not change
+            )
         build = functools.partial(_build, config.optimizer, **options)
-        self.driver: Driver = kind(build, groups or list(self.params.items()), optimization.clip_norm)
+        params: Any = groups or (model if is_muon else list(self.params.items()))
+        self.driver: Driver = kind(build, params, optimization.clip_norm)
         self.optimizer = self.driver.optimizer
         if self._accumulation.widens_grad:
             self.driver.widen_grad()

@@ -1,14 +1,7 @@
-import re
 import runpy
 
 import pytest
-from trainer_runs import TRAIN_PY
-
-DOCS = TRAIN_PY.parent / "docs"
-
-
-def block(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)[1]
+from trainer_runs import DOCS, block
 
 
 def test_the_tables_of_keys_are_current():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from trainer_runs import FEW_UPDATES, assert_same_state, mishap
+from trainer_runs import FEW_UPDATES, assert_same_state, block, mishap
 
 from halfstep.training.checkpoint import export
 
@@ -74,3 +74,41 @@ def test_the_average_and_the_gradients_may_come_and_go_on_resume(train):
     train(CONSTANT, into=run.folder)
     assert not run.checkpoint["averaged"] and "valid_loss_averaged" not in run.summary
     assert_same_state(run, train(CONSTANT))
+
+
+def algorithms_in(run):
+    groups = run.checkpoint["optimizer"]["param_groups"]
+    return {name: group["algorithm"] for group in groups for name in group["param_names"]}
+
+
+def test_muon_divides_the_model_alike_with_and_without_groups(train):
+    plain = train("optimizer=muon")
+    hidden = {name for name, algorithm in algorithms_in(plain).items() if algorithm == "muon"}
+    assert hidden == {f"blocks.0.{part}_{end}.weight" for part in ("attention", "mlp") for end in ("in", "out")}
+    assert "algorithm=adamw" in plain.out
+    grouped = train("optimizer=muon", "+optimization.groups.a={match:['*.mlp_*',embedding]}")
+    torch.testing.assert_close(grouped.checkpoint["model"], plain.checkpoint["model"], rtol=1e-5, atol=1e-7)
+
+
+def test_a_group_chooses_muons_algorithm_but_not_in_the_middle_of_a_run(train):
+    settings = ("optimizer=muon", CONSTANT, "+optimization.groups.a={match:'*.mlp_in',algorithm:adamw,adam_eps:0.5}")
+    run = train(*settings, into=train(*settings, "optimization.max_update=3").folder)
+    assert_same_state(run, train(*settings))
+    assert algorithms_in(run)["blocks.0.mlp_in.weight"] == "adamw"
+    assert run.checkpoint["optimizer"]["param_groups"][0]["eps"] == 0.5
+    assert "blocks.0.mlp_in.weight was trained by adamw" in train("optimizer=muon", into=run.folder, code=1).err
+
+
+@pytest.mark.parametrize("optimizer", [("optimizer=lion",), ("optimizer=sgd", "optimizer.momentum=0.9")])
+def test_lion_and_sgd_learn_and_resume_exactly(train, optimizer):
+    settings = (*optimizer, CONSTANT, "precision=bf16", "optimization.lr=0.01")
+    unbroken = train(*settings)
+    assert unbroken.summary["valid_loss"] < unbroken.rows[0]["loss"]
+    assert_same_state(train(*settings, into=train(*settings, "optimization.max_update=3").folder), unbroken)
+
+
+@pytest.mark.integration
+def test_the_smallest_recipe_of_the_manual_learns_real_text_in_under_five_bytes(train):
+    command = block("recipes.md", "sh", containing="optimizer=muon").replace("\\\n", "").split()[1:]
+    summary = train(*command, "optimization.max_update=100", base=()).summary
+    assert summary["bytes_per_param"] < 5 and summary["valid_loss"] < 2.4

@@ -27,6 +27,12 @@ SYNCHRONOUS = ["flat", "ddp", "fsdp"]
 CLIPPED = ("optimization.update_freq=2", "optimization.clip_norm=0.5", "optimizer.adam_eps=1e-5")
 NARROW = ("precision=bf16", "optimizer.moments=int8", "task.dim=128", "task.dropout=0.1", "optimization.clip_norm=1")
 BMUF = ("comm=bmuf", "comm.warmup_iterations=2", "comm.global_sync_iter=3", "precision=bf16")
+MUON = (
+    "optimizer=muon",
+    "optimizer.matmul_dtype=fp32",
+    "optimizer.adam_eps=1e-5",
+    "+optimization.groups.a={match:norm}",
+)
 CONSTANT = "lr_scheduler=constant"
 
 
@@ -88,6 +94,7 @@ def on_two_ranks(tmp_path_factory):
         small[f"{comm}-int8"] = (*small[f"{comm}-many"], "optimizer.gradients=int8")
     plans["bmuf-release"] = (*BMUF, "optimizer.gradients=release", "optimization.clip_norm=1")
     plans["fsdp-averaged"] = ("comm=fsdp", "optimizer.gradients=release", "optimizer.ema_decay=0.5")
+    plans.update({f"{comm}-muon": (f"comm={comm}", *MUON) for comm in SYNCHRONOUS})
     plans.update(small)
     order = sorted(plans, key=lambda name: (name == "finetuned", name))
     commands = {
@@ -168,6 +175,12 @@ def test_gradients_are_freed_early_only_where_the_ranks_allow_it(on_two_ranks, t
     sharded, alone = on_two_ranks("fsdp-averaged"), train("dataset.batch_size=8", "optimizer.ema_decay=0.5")
     for key in "valid_loss", "valid_loss_averaged":
         assert sharded.summary[key] == pytest.approx(alone.summary[key], rel=1e-5)
+
+
+def test_muon_matches_one_process_under_every_strategy(on_two_ranks, train):
+    alone = train(*MUON, "dataset.batch_size=8").checkpoint["model"]
+    for comm in SYNCHRONOUS:
+        torch.testing.assert_close(on_two_ranks(f"{comm}-muon").checkpoint["model"], alone, rtol=1e-4, atol=1e-5)
 
 
 def test_a_refusal_on_another_rank_is_printed_and_ends_a_sweep(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from halfstep.training.checkpoint.store import Checkpoint
 from halfstep.training.cli import main
 
 TRAIN_PY = Path(__file__).parents[2] / "train.py"
+DOCS = TRAIN_PY.parent / "docs"
 PLUGINS = Path(__file__).with_name("downstream_plugins.py")
 USER_DIR = f"common.user_dir={PLUGINS}"
 TINY = (
@@ -74,6 +76,12 @@ def arguments_for(folder, *settings, base=TINY):
     place = f"hydra.{'sweep' if '-m' in flags else 'run'}.dir={folder}"
     overrides = {each.partition("=")[0]: each for each in (place, *base, *settings) if each not in flags}
     return [*flags, *overrides.values()]
+
+
+def block(page, language, containing=""):
+    """The first such code block of a page of the manual."""
+    blocks = re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
+    return next(text for text in blocks if containing in text)
 
 
 def mishap(kind, *at, rank=0):

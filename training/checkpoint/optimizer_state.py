@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +27,9 @@ def load_optimizer(updater: Updater, checkpoint: Checkpoint, saved: dict[str, An
     theirs = _saved_names(checkpoint, saved, updater)
     kept = {*updater.configured_keys, *(optimizer.defaults if regrouped else ())} - {*_MEMBERSHIP, "state_formats"}
     configured = [{key: group[key] for key in kept & group.keys()} for group in optimizer.param_groups]
+    _require_same_algorithms(
+        zip(saved["param_groups"], theirs, strict=True), zip(optimizer.param_groups, ours, strict=True)
+    )
     if theirs == ours:
         sources, keys = saved["param_groups"], parameters_of(saved["param_groups"])
     else:
@@ -45,6 +49,15 @@ def load_optimizer(updater: Updater, checkpoint: Checkpoint, saved: dict[str, An
     optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
     for group, settings in zip(optimizer.param_groups, configured, strict=True):
         group.update(settings)
+
+
+def _require_same_algorithms(*sides: Iterable[tuple[Group, list[str]]]) -> None:
+    theirs, ours = ({name: group.get("algorithm") for group, names in side for name in names} for side in sides)
+    for name in (name for name in ours if theirs.get(name, ours[name]) != ours[name]):
+        raise ValueError(
+            f"{name} was trained by {theirs[name]}, whose state {ours[name]} cannot use. "
+            "Use checkpoint.finetune_from_model."
+        )
 
 
 def _saved_names(checkpoint: Checkpoint, saved: dict[str, Any], updater: Updater) -> list[list[str]]:

@@ -25,6 +25,7 @@ _PRECISION_KEYS = {
     "optimizer.compensation_buffer_dtype",
     "optimizer.fp16_adam_stats",
     "optimizer.gradients",
+    "optimizer.matmul_dtype",
     "optimizer.moments",
     "optimizer.rounding",
     "optimizer.use_kahan_summation",
@@ -192,7 +193,7 @@ def _is_fp32(settings: Settings) -> bool:
     moments = settings.get("optimizer.moments")
     formats = [moments] if moments else [settings.get(key) for key in _MOMENT_DTYPES]
     formats += [value for key, value in settings.items() if _as_optimizer_key(key) == "optimizer.moments"]
-    if settings.get("optimizer.gradients") in ("int8", "release"):
+    if settings.get("optimizer.gradients") in ("int8", "release") or settings.get("optimizer.matmul_dtype") == "bf16":
         return False
     wide = all(name in (None, "fp32", "float32", "float", "torch.float32") for name in formats)
     wide_wire = settings.get("comm.dtype") in (None, "fp32")
