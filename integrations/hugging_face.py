@@ -15,13 +15,14 @@ from halfstep.errors import ConfigError
 from halfstep.integrations.casting import cast_model
 from halfstep.integrations.hugging_face_files import FullPrecisionFiles
 from halfstep.integrations.wrappers import plain_optimizer
-from halfstep.optimizers import OPTIMIZERS, FusedOptimizer
+from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, Muon
 
 __all__ = ["use_halfstep"]
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
 _FROM_ARGUMENTS = {"lr": "learning_rate", "weight_decay": "weight_decay", "max_grad_norm": "max_grad_norm"}
+_NAMING_PARAMETERS = ("adamw", "split")  # Muon's options that need the real model
 _REPLACED_METHODS = ("_clip_grad_norm", "_get_grad_norm")
 
 
@@ -45,8 +46,7 @@ def use_halfstep(
     setup = _Setup(cls, options, dtype)
     _check_trainer(trainer)
     setup.check(trainer)
-    # A trial, so that a misspelt option stops the program here and leaves the trainer as it was.
-    cls(setup.stand_in(), **setup.keywords(trainer.args))
+    setup.try_options(trainer.args)
     setup.cast(trainer.model)
     base = type(trainer)
     trainer.__class__ = type(base.__name__, (_FusedStep, FullPrecisionFiles, base), {})
@@ -66,7 +66,8 @@ class _Setup:
 
     def keywords(self, args: Any) -> dict[str, Any]:
         accepted = inspect.signature(self.cls).parameters
-        adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        eps = "adam_eps" if "adam_eps" in accepted else "eps"  # Muon's eps is that of its orthogonalisation
+        adam = {"betas": (args.adam_beta1, args.adam_beta2), eps: args.adam_epsilon}
         return {
             "lr": args.learning_rate,
             "weight_decay": args.weight_decay,
@@ -76,8 +77,10 @@ class _Setup:
             **self.options,
         }
 
-    def stand_in(self) -> Any:
-        return [nn.Parameter(torch.zeros(2, 2, dtype=torch.bfloat16))]
+    def try_options(self, args: Any) -> None:
+        """So that a misspelt option stops the program now, and leaves the trainer as it was."""
+        keywords = {name: value for name, value in self.keywords(args).items() if name not in _NAMING_PARAMETERS}
+        self.cls([nn.Parameter(torch.zeros(2, 2, dtype=torch.bfloat16))], **keywords)
 
     def check(self, trainer: Trainer) -> None:
         args, gradients = trainer.args, self.options.get("gradients", "native")
@@ -112,11 +115,16 @@ class _FusedStep(Trainer):
     def call_model_init(self, *arguments: Any, **keywords: Any) -> nn.Module:
         return self._halfstep.cast(super().call_model_init(*arguments, **keywords))
 
-    def create_optimizer(self, *arguments: Any, **keywords: Any) -> Any:
-        # The trainer still makes the groups, so its decay rules hold and its earlier checkpoints fit.
-        self._halfstep.check(self)
-        self.optimizer_cls_and_kwargs = (self._halfstep.cls, self._halfstep.keywords(self.args))
-        return super().create_optimizer(*arguments, **keywords)
+    def create_optimizer(self, model: nn.Module | None = None) -> Any:
+        setup = self._halfstep
+        setup.check(self)
+        keywords = setup.keywords(self.args)
+        # The trainer makes the groups, so its decay rules hold and its earlier checkpoints fit. Muon must see the
+        # layers, and the trainer passes what is under "model" in place of the groups.
+        if issubclass(setup.cls, Muon):
+            keywords["model"] = self.model if model is None else model
+        self.optimizer_cls_and_kwargs = (setup.cls, keywords)
+        return super().create_optimizer() if model is None else super().create_optimizer(model)
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
         return None

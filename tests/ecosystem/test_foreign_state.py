@@ -54,6 +54,11 @@ def test_the_next_step_is_the_one_that_they_would_take(name, moments, bound):
     assert gap < bound
 
 
+@pytest.mark.integration
+def test_bitsandbytes_lion_continues_too():
+    assert continued("bnb.Lion8bit", lambda params: halfstep.Lion(params, backend="fused")) < 1e-3
+
+
 def bitsandbytes_state(size=256, **changes):
     """Flat, as before its tensors were nested. Each value is the number of its block, from 1."""
     scales = torch.arange(1.0, -(-5000 // size) + 1)

@@ -86,6 +86,9 @@ RESUMED = [
     ("adamw", {"moments": "int4", "gradients": "int8", "ema_decay": 0.9}),
     ("adamw", {"gradients": "release"}),
     ("lamb", {"weights": "native"}),
+    ("muon", {"moments": "int8", "gradients": "release"}),
+    ("lion", {"betas": (0.9, 0.99)}),
+    ("sgd", {"momentum": 0.9}),
 ]
 
 
@@ -101,6 +104,22 @@ def test_a_resumed_run_saves_what_the_unbroken_one_does(name, options, pretraine
     tiny.assert_same_weights(saved, full_weights(trainer))
     tiny.assert_same_weights(saved, tiny.load(tmp_path / "resumed").state_dict())
     assert not torch.equal(saved["lm_head.weight"], tiny.load(pretrained).lm_head.weight.bfloat16().float())
+
+
+def test_muon_sees_the_layers_and_its_adamw_takes_the_trainers_settings(pretrained, tmp_path):
+    settings = {"learning_rate": 3e-3, "adam_beta2": 0.9, "adam_epsilon": 1e-5, "weight_decay": 0.2}
+    trainer = use(make_trainer(tiny.load(pretrained), tmp_path, **settings), "muon", adamw="*.down_proj")
+    trainer.train()
+    groups = {name: group for group in trainer.optimizer.param_groups for name in group["param_names"]}
+    keys = ("algorithm", "initial_lr", "weight_decay", "eps")
+    for name, expected in {
+        "model.layers.0.mlp.up_proj.weight": ["muon", 3e-3, 0.2, 1e-7],
+        "model.layers.0.mlp.down_proj.weight": ["adamw", 3e-3, 0.2, 1e-5],
+        "model.embed_tokens.weight": ["adamw", 3e-3, 0.2, 1e-5],
+        "model.norm.weight": ["adamw", 3e-3, 0, 1e-5],
+    }.items():
+        assert [groups[name][key] for key in keys] == expected and groups[name]["betas"] == (0.9, 0.9)
+    assert logged(trainer, "loss")[-1] < logged(trainer, "loss")[0]
 
 
 def test_bf16_adapters_resume_exactly_and_are_saved_in_full(pretrained, tmp_path):
