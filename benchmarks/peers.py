@@ -17,13 +17,13 @@ def torch_fused(params: list[Tensor]) -> Step:
     return torch.optim.AdamW(params, fused=True).step
 
 
-def torch_best(params: list[Tensor]) -> Step:
-    """The norm, then fused AdamW with the clip factor as `grad_scale`; for 16-bit weights, on fp32 masters."""
+def torch_best(params: list[Tensor], make: Callable[..., Any] = torch.optim.AdamW) -> Step:
+    """The norm, then a fused step with the clip factor as `grad_scale`; for 16-bit weights, on fp32 masters."""
     narrow = params[0].dtype != torch.float32
     masters = [param.detach().float() for param in params] if narrow else params
     for master, param in zip(masters, params, strict=True):
         master.grad = param.grad.float()
-    optimizer = torch.optim.AdamW(masters, fused=True)
+    optimizer = make(masters, fused=True)
     grads, master_grads = ([tensor.grad for tensor in side] for side in (params, masters))
 
     @torch.no_grad()

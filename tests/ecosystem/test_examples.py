@@ -15,53 +15,50 @@ import halfstep
 from ecosystem import tiny_models
 from ecosystem.installs import EXAMPLES, TINY, clean_copy, run
 from halfstep.optimizers import OPTIMIZERS
+from reference import noise, params_of, take_steps
 
 TRAIN = (sys.executable, "-c", "from halfstep.training.cli import main; main()")
 MODEL = "distilbert/distilgpt2"
 
 
 @pytest.fixture
-def lion(monkeypatch):
+def rmsprop(monkeypatch):
     """The class, registered for the length of the test."""
     store = ConfigStore.instance()
     monkeypatch.setattr(OPTIMIZERS, "_entries", dict(OPTIMIZERS._entries))
     monkeypatch.setitem(store.repo, "optimizer", dict(store.repo["optimizer"]))
-    return runpy.run_path(str(EXAMPLES / "lion" / "halfstep_lion.py"))["Lion"]
+    return runpy.run_path(str(EXAMPLES / "rmsprop" / "halfstep_rmsprop.py"))["RMSprop"]
 
 
-def test_the_lion_project_is_under_80_lines():
-    files = [file for file in (EXAMPLES / "lion").iterdir() if file.is_file()]
+def test_the_rmsprop_project_is_under_80_lines():
+    files = [file for file in (EXAMPLES / "rmsprop").iterdir() if file.is_file()]
     assert 0 < sum(len(file.read_text().splitlines()) for file in files) < 80
 
 
-def test_lion_keeps_the_contract(lion, backend):
-    halfstep.check_optimizer("lion", backend.device, backend=backend.option, weight_decay=0.1)
+def test_rmsprop_keeps_the_contract(rmsprop, backend):
+    halfstep.check_optimizer("rmsprop", backend.device, backend=backend.option, weight_decay=0.1)
 
 
-def test_lion_follows_its_paper(lion, backend):
-    generator = torch.Generator().manual_seed(0)
-    weight, *grads = torch.randn(6, 300, generator=generator).double()
-    grads[0][:7] = 0
-    param, momentum = backend.param(weight, torch.float32), torch.zeros_like(weight)
-    optimizer = lion([param], lr=0.1, betas=(0.8, 0.95), weight_decay=0.3, backend=backend.option)
-    for grad in grads:
-        param.grad = backend.tensor(grad, torch.float32)
-        optimizer.step()
-        weight = weight * (1 - 0.1 * 0.3) - 0.1 * grad.lerp(momentum, 0.8).sign()
-        momentum = grad.lerp(momentum, 0.95)
-    assert optimizer.backend == backend.name
-    torch.testing.assert_close(param.detach().cpu().double(), weight, rtol=0, atol=1e-6)
+def test_rmsprop_takes_over_from_torchs_and_matches_it(rmsprop, backend):
+    theirs = torch.optim.RMSprop([noise(300, 0).requires_grad_()], lr=0.1, alpha=0.8, eps=0.01, weight_decay=0.3)
+    take_steps(theirs, (1,))
+    ours = rmsprop(list(map(backend.param, params_of(theirs))), backend=backend.option)
+    ours.load_state_dict(theirs.state_dict())
+    for optimizer in ours, theirs:
+        take_steps(optimizer, (2, 3, 4))
+    assert ours.backend == backend.name
+    torch.testing.assert_close(params_of(ours)[0].cpu(), params_of(theirs)[0], rtol=0, atol=1e-6)
 
 
 @pytest.mark.integration
-def test_lion_installs_and_trains_on_the_kernels(tmp_path):
-    project, site = clean_copy(EXAMPLES / "lion", tmp_path / "project"), tmp_path / "site"
+def test_rmsprop_installs_and_trains_on_the_kernels(tmp_path):
+    project, site = clean_copy(EXAMPLES / "rmsprop", tmp_path / "project"), tmp_path / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, project, cwd=tmp_path)
-    settings = ["optimizer=lion", "optimizer.moments=int8", "hydra.run.dir=run"]
+    settings = ["optimizer=rmsprop", "optimizer.moments=int8", "hydra.run.dir=run"]
     run(*TRAIN, *settings, *TINY, cwd=tmp_path, PYTHONPATH=site)
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert summary["backend"] in ("cpu", "cuda")
-    assert summary["bytes_per_param"] < 9.5  # 4 for the weight, 4 for its gradient, and one byte of momentum
+    assert summary["bytes_per_param"] < 9.5  # 4 for the weight, 4 for its gradient, and one byte for its moment
     assert summary["valid_loss"] < 5  # guessing gives 5.55
 
 
