@@ -1,22 +1,18 @@
 """The trainer under torchrun, with gloo on loopback."""
 
 import itertools
-import json
 import shutil
-from pathlib import Path
 
 import pytest
-import test_trainer_stored_checkpoint as stored
 import torch
 from trainer_runs import (
-    FEW_UPDATES,
-    TINY,
     TRAIN_PY,
     USER_DIR,
     Results,
     arguments_for,
     assert_same_state,
     mishap,
+    run_on_two_ranks,
     torchrun,
 )
 
@@ -27,12 +23,6 @@ SYNCHRONOUS = ["flat", "ddp", "fsdp"]
 CLIPPED = ("optimization.update_freq=2", "optimization.clip_norm=0.5", "optimizer.adam_eps=1e-5")
 NARROW = ("precision=bf16", "optimizer.moments=int8", "task.dim=128", "task.dropout=0.1", "optimization.clip_norm=1")
 BMUF = ("comm=bmuf", "comm.warmup_iterations=2", "comm.global_sync_iter=3", "precision=bf16")
-MUON = (
-    "optimizer=muon",
-    "optimizer.matmul_dtype=fp32",
-    "optimizer.adam_eps=1e-5",
-    "+optimization.groups.a={match:norm}",
-)
 CONSTANT = "lr_scheduler=constant"
 
 
@@ -56,14 +46,11 @@ def test_a_sweep_of_strategies_matches_one_process_on_the_same_global_batch(trai
 
 @pytest.fixture(scope="module")
 def on_two_ranks(tmp_path_factory):
-    """Many runs by name, all in one start of torchrun. A run whose name ends in "+" continues the one without."""
     root = tmp_path_factory.mktemp("ranks")
     plans = {"refused": ("task.data=missing.txt",), "signal": (*mishap("SIGTERM", 2, rank=1), "common.log_interval=3")}
     resumable = {comm: (f"comm={comm}", *NARROW) for comm in SYNCHRONOUS}
     resumable["bmuf"] = BMUF
     resumable["masters"] = ("comm=fsdp", USER_DIR, "optimizer=stock_adamw", "precision=fp16")
-    resumable["release"] = ("comm=fsdp", *NARROW, "optimizer.gradients=release", "optimizer.ema_decay=0.5")
-    resumable["release"] += ("optimizer.moments=int4", "scaler=dynamic")
     for name, settings in resumable.items():
         plans[f"{name}-unbroken"] = plans[f"{name}+"] = (*settings, CONSTANT)
         plans[name] = (*settings, CONSTANT, "optimization.max_update=4")
@@ -73,48 +60,11 @@ def on_two_ranks(tmp_path_factory):
         plans[f"{comm}-wire"] = (f"comm={comm}", "comm.dtype=bf16")
     plans["diverged"] = (*BMUF, *mishap("nan", *range(1, 70), rank=1), "optimization.max_update=70")
     plans["finetuned"] = ("comm=fsdp", *NARROW, f"checkpoint.finetune_from_model={root}/flat", "optimization.lr=0")
-    plans["fsdp-regrouped"] = (*resumable["fsdp"], CONSTANT, "optimization.max_update=4", "checkpoint.sharded=false")
-    plans["fsdp-regrouped+"] = (*resumable["fsdp"], CONSTANT, "+optimization.groups.all={match:'*'}")
-    plans["fsdp-finetuned"] = (
-        "comm=fsdp",
-        f"checkpoint.finetune_from_model={root}/fsdp",
-        "task.dim=128",
-        "optimization.lr=0",
-    )
-    plans["released"] = ("comm=fsdp", *stored.SETTINGS, "dataset.batch_size=2", "optimization.max_update=8")
-    stored.lay_out(root, root / "released", stored.STORED)
-    # These tasks have none of the language model's keys.
-    small = {f"{comm}-convnet": ("task=convnet", f"comm={comm}", "precision=bf16") for comm in SYNCHRONOUS}
-    small["fsdp-recomputed"] = (*small["fsdp-convnet"], "common.checkpoint_activations=true")
-    small["fsdp-mixed"] = (*small["fsdp-convnet"], "task.keep=head.bias")
-    for comm in SYNCHRONOUS:
-        many = ("optimization.update_freq=64", "dataset.batch_size=1", "optimization.max_update=1")
-        small[f"{comm}-many"] = ("task=constant_gradient", f"comm={comm}", "precision=bf16", *many)
-        small[f"{comm}-fp32"] = (*small[f"{comm}-many"], "optimizer.gradients=fp32")
-        small[f"{comm}-int8"] = (*small[f"{comm}-many"], "optimizer.gradients=int8")
-    plans["bmuf-release"] = (*BMUF, "optimizer.gradients=release", "optimization.clip_norm=1")
-    plans["fsdp-averaged"] = ("comm=fsdp", "optimizer.gradients=release", "optimizer.ema_decay=0.5")
-    plans.update({f"{comm}-muon": (f"comm={comm}", *MUON) for comm in SYNCHRONOUS})
-    plans.update(small)
-    order = sorted(plans, key=lambda name: (name == "finetuned", name))
-    commands = {
-        name: arguments_for(root / name.rstrip("+"), *plans[name], base=FEW_UPDATES if name in small else TINY)
-        for name in order
-    }
-    (root / "plan.json").write_text(json.dumps(commands))
-    done = torchrun(2, root, Path(__file__).with_name("commands_on_ranks.py"), root / "plan.json")
-    assert done.code == 0, done.err
-    codes = json.loads((root / "codes.json").read_text())
-
-    def results(name, code=0):
-        assert codes[name] == [code, code], done.err
-        return Results(root / name.rstrip("+"))
-
-    return results
+    return run_on_two_ranks(root, {name: plans[name] for name in sorted(plans, key=lambda n: (n == "finetuned", n))})
 
 
 def test_strategies_resume_skip_and_stop_on_all_ranks_together(on_two_ranks, train, tmp_path):
-    for name in [*SYNCHRONOUS, "bmuf", "masters", "release"]:
+    for name in [*SYNCHRONOUS, "bmuf", "masters"]:
         resumed, unbroken = on_two_ranks(f"{name}+"), on_two_ranks(f"{name}-unbroken")
         assert "at update 4" in (resumed.folder / "train.log").read_text()
         assert_same_state(resumed, unbroken)
@@ -146,41 +96,6 @@ def test_strategies_resume_skip_and_stop_on_all_ranks_together(on_two_ranks, tra
     assert alone.rows[-1]["update"] == 7 and alone.checkpoint["progress"]["samples"] == 6 * 8 + 4
     assert alone.summary["valid_loss"] < before["progress"]["valid_loss"]
     assert "BMUF on 2 ranks" in train(*BMUF[3:], into=on_two_ranks("bmuf+").folder, code=1).err
-
-
-def test_sharding_goes_with_other_layouts_and_released_checkpoints(on_two_ranks):
-    assert "shards" in on_two_ranks("fsdp+").checkpoint and "shards" not in on_two_ranks("flat+").checkpoint
-    unbroken = on_two_ranks("fsdp-unbroken")
-    assert_same_state(on_two_ranks("fsdp-regrouped+"), unbroken)
-    exact = unbroken.checkpoint["full_precision"]
-    torch.testing.assert_close(on_two_ranks("fsdp-finetuned").checkpoint["model"], exact, rtol=0, atol=0)
-    assert on_two_ranks("released").column("loss") == pytest.approx(stored.LOSSES, rel=2e-3)
-
-
-def test_every_strategy_takes_fp32_modules_and_sums_many_batches_exactly(on_two_ranks):
-    expected = on_two_ranks("flat-convnet").column("grad_norm")
-    for comm in SYNCHRONOUS:
-        assert on_two_ranks(f"{comm}-convnet").column("grad_norm") == pytest.approx(expected, rel=0.02)
-        for name in "many", "fp32":
-            assert on_two_ranks(f"{comm}-{name}").rows[0]["grad_norm"] == pytest.approx(0.7 * 2**0.5, rel=0.005)
-    assert_same_state(on_two_ranks("fsdp-recomputed"), on_two_ranks("fsdp-convnet"))
-    assert "cannot keep head.bias in fp32" in on_two_ranks("fsdp-mixed", code=1).summary["reason"]
-
-
-def test_gradients_are_freed_early_only_where_the_ranks_allow_it(on_two_ranks, train):
-    for comm in "flat", "ddp":
-        assert f"before comm={comm} could average it" in on_two_ranks(f"{comm}-int8", code=1).summary["reason"]
-    assert on_two_ranks("fsdp-int8").rows[0]["grad_norm"] == pytest.approx(0.7 * 2**0.5, rel=0.02)
-    assert on_two_ranks("bmuf-release").summary["bytes_per_param"] == 12
-    sharded, alone = on_two_ranks("fsdp-averaged"), train("dataset.batch_size=8", "optimizer.ema_decay=0.5")
-    for key in "valid_loss", "valid_loss_averaged":
-        assert sharded.summary[key] == pytest.approx(alone.summary[key], rel=1e-5)
-
-
-def test_muon_matches_one_process_under_every_strategy(on_two_ranks, train):
-    alone = train(*MUON, "dataset.batch_size=8").checkpoint["model"]
-    for comm in SYNCHRONOUS:
-        torch.testing.assert_close(on_two_ranks(f"{comm}-muon").checkpoint["model"], alone, rtol=1e-4, atol=1e-5)
 
 
 def test_a_refusal_on_another_rank_is_printed_and_ends_a_sweep(tmp_path):

@@ -17,6 +17,7 @@ from halfstep.training.cli import main
 
 TRAIN_PY = Path(__file__).parents[2] / "train.py"
 DOCS = TRAIN_PY.parent / "docs"
+TORCHRUN_SECONDS = 240
 PLUGINS = Path(__file__).with_name("downstream_plugins.py")
 USER_DIR = f"common.user_dir={PLUGINS}"
 TINY = (
@@ -113,10 +114,28 @@ def torchrun(ranks, folder, *arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=folder, env=child_environment(), **pipes) as process:
         try:
-            out, err = process.communicate(timeout=240)
+            out, err = process.communicate(timeout=TORCHRUN_SECONDS)
         finally:
             process.terminate()  # torchrun takes its ranks with it
     return Results(folder, process.returncode, out, err)
+
+
+def run_on_two_ranks(root, plans, other_tasks=()):
+    """Many runs by name, all in one start of torchrun. A run whose name ends in "+" continues the one without."""
+    commands = {
+        name: arguments_for(root / name.rstrip("+"), *settings, base=FEW_UPDATES if name in other_tasks else TINY)
+        for name, settings in plans.items()
+    }
+    (root / "plan.json").write_text(json.dumps(commands))
+    done = torchrun(2, root, Path(__file__).with_name("commands_on_ranks.py"), root / "plan.json")
+    assert done.code == 0, done.err
+    codes = json.loads((root / "codes.json").read_text())
+
+    def results(name, code=0):
+        assert codes[name] == [code, code], done.err
+        return Results(root / name.rstrip("+"))
+
+    return results
 
 
 def assert_same_state(ours, theirs):
