@@ -10,7 +10,11 @@
 #define HS_UNROLL_RUN HS_UNROLL
 #else
 #define HS_INLINE inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__
+#define HS_UNROLL  // with every access checked, unrolled kernels take several times as long to compile
+#else
 #define HS_UNROLL _Pragma("GCC unroll 8")
+#endif
 #define HS_ROLLED _Pragma("GCC unroll 1")
 #define HS_UNROLL_RUN _Pragma("GCC unroll 2")
 #endif
@@ -60,6 +64,13 @@ template <class T>
 struct At {
   T* run;
   int i;
+  // On a CPU, room for the vectors of a group, whose stores may wait there for the last.
+  void* held = nullptr;
+
+  template <class Other>
+  HS_INLINE At<Other> as() const {
+    return {reinterpret_cast<Other*>(run), i, held};
+  }
 };
 template <class T>
 HS_INLINE At<T> at(const T* run, int i = 0) {

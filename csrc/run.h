@@ -12,13 +12,26 @@ HS_INLINE void for_each_moment(Body&& body) {
   for_each_index<kMoments>([&](auto n) { body(n, Moment<decltype(n)::value>{}); });
 }
 
+HS_INLINE Real delta_of(const Prepared& step, Real weight, Real grad, Real* moments) {
+  // Masks use infinite weights. Decaying a finite stand-in leaves them infinite instead of NaN.
+  return step.rule.delta(at_most(at_least(weight, -kLargestFloat), kLargestFloat), grad, moments);
+}
+
+// A scaled format holds a squared moment by its root.
+HS_INLINE void take_roots(Real* moments) {
+  for_each_moment([&](auto n, auto format) {
+    if (format.kScaled && format.kSquared) moments[n] = sqrt(moments[n]);
+  });
+}
+
 struct Run {
   void* data[kOperands];
   float scales[kOperands];
+  void* held[kOperands];  // see At
 
   template <int N>
   HS_INLINE At<OperandType<N>> at(int i) const {
-    return {static_cast<OperandType<N>*>(data[N]), i};
+    return {static_cast<OperandType<N>*>(data[N]), i, held[N]};
   }
   template <int N>
   HS_INLINE auto moment(Index<N>, int i) const {
@@ -35,14 +48,23 @@ struct Run {
       if constexpr (!decltype(format)::kScaled) format.encode(moment(n, i), moments[n], noise);
     });
   }
-  HS_INLINE Real delta(const Prepared& step, int i, Real weight, Real* moments) const {
-    // Masks use infinite weights. Decaying a finite stand-in leaves them infinite instead of NaN.
-    const Real finite = at_most(at_least(weight, -kLargestFloat), kLargestFloat);
-    return step.rule.delta(finite, Grad::decode(at<kGrad>(i), scales[kGrad]) * step.grad_factor, moments);
+  HS_INLINE void encode_scaled(int i, const Real* moments, const float* inverses, Noise noise) const {
+    for_each_moment([&](auto n, auto format) {
+      if constexpr (decltype(format)::kScaled) format.encode(moment(n, i), moments[n], inverses[n], noise);
+    });
   }
-  template <class A = Average, class W>
-  HS_INLINE void move_weight(const Prepared& step, int i, const W& old, Real delta, Noise noise) const {
+  HS_INLINE Real gradient(const Prepared& step, int i) const {
+    return Grad::decode(at<kGrad>(i), scales[kGrad]) * step.grad_factor;
+  }
+  HS_INLINE Real delta(const Prepared& step, int i, Real weight, Real* moments) const {
+    return delta_of(step, weight, gradient(step, i), moments);
+  }
+  HS_INLINE void move_weight(int i, const Weight& old, Real delta, Noise noise) const {
     old.add(delta, at<kWeight>(i), at<kExtra>(i), noise.for_values());
+  }
+  // After the weight has been stored, as it may read it back.
+  template <class A = Average, class W>
+  HS_INLINE void move_average(const Prepared& step, int i, const W& old, Real delta, Noise noise) const {
     if constexpr (kBits<typename A::Stored> > 0) {
       const Real now = W::kExact ? old.value + delta : weight(i).value;
       A::follow(at<kAverage>(i), now - old.value, step.average_decay, noise);
@@ -79,7 +101,36 @@ HS_INLINE void restart_if_lost(Real* moments) {
   });
 }
 
-// Narrow moments take so much arithmetic that a CPU cannot overlap the iterations of one loop over all of it.
+// Leaves the block's new scales in the run, and gives their inverses.
+template <int Vectors>
+HS_INLINE void choose_scales(Run& run, Peaks lane_peaks, Real (&moments)[Vectors][kMaxMoments],
+                             float* inverses) {
+  u32 peaks[kMaxMoments];
+  if (__builtin_expect(!lane_peaks.fold(peaks), 0)) {
+    lane_peaks = {};
+    HS_UNROLL_RUN
+    for (int i = 0; i < Vectors; ++i) {
+      if constexpr (kSame<Moment0, CodedGradient>) {
+        const Real finite[kMaxMoments] = {finite_or_zero(moments[i][0])};  // this format records the loss
+        lane_peaks.include(finite);
+      } else {
+        restart_if_lost(moments[i]);
+        lane_peaks.include(moments[i]);
+      }
+    }
+    lane_peaks.fold(peaks);
+  }
+  for_each_moment([&](auto n, auto format) {
+    if constexpr (decltype(format)::kScaled) {
+      const u32 peak = block_max(peaks[n]);
+      const BlockScale scale = format.scale_for(bit_cast<float>(peak > kSmallestPeak ? peak : kSmallestPeak));
+      run.scales[kMoment0 + n] = scale.scale;
+      inverses[n] = scale.inverse;
+    }
+  });
+}
+
+// A GPU thread's way with narrow moments. cpu/block.h has the CPU's.
 template <int Length>
 HS_INLINE void update_in_stages(Run& run, const Prepared& step, float layer_factor, NoiseStream stream) {
   constexpr int kVectors = Length / kLanes;
@@ -95,58 +146,25 @@ HS_INLINE void update_in_stages(Run& run, const Prepared& step, float layer_fact
   for (int i = 0; i < kVectors; ++i) {
     weights[i] = run.weight(i);
     deltas[i] = run.delta(step, i, weights[i].value, moments[i]);
-    for_each_moment([&](auto n, auto format) {
-      if (format.kScaled && format.kSquared) moments[i][n] = sqrt(moments[i][n]);
-    });
+    take_roots(moments[i]);
     lane_peaks.include(moments[i]);
   }
 
-  const auto store_unscaled = [&] {
-    HS_UNROLL_RUN
-    for (int i = 0; i < kVectors; ++i) {
-      noises[i] = stream.next();
-      const Real delta = kLayerwise ? deltas[i] * layer_factor : deltas[i];
-      run.move_weight(step, i, weights[i], delta, noises[i]);
-      run.encode_unscaled(i, moments[i], noises[i]);
-    }
-  };
-  // Early, a GPU thread frees its registers. Late, a CPU has work while it waits for the scales.
-  if (kLanes == 1) store_unscaled();
-
-  u32 peaks[kMaxMoments];
-  if (__builtin_expect(!lane_peaks.fold(peaks), 0)) {
-    lane_peaks = {};
-    HS_UNROLL_RUN
-    for (int i = 0; i < kVectors; ++i) {
-      if constexpr (kSame<Moment0, CodedGradient>) {
-        const Real finite[kMaxMoments] = {finite_or_zero(moments[i][0])};  // this format records the loss
-        lane_peaks.include(finite);
-      } else {
-        restart_if_lost(moments[i]);
-        lane_peaks.include(moments[i]);
-      }
-    }
-    lane_peaks.fold(peaks);
-  }
-  float inverses[kMaxMoments];
-  for_each_moment([&](auto n, auto format) {
-    if constexpr (decltype(format)::kScaled) {
-      const u32 peak = block_max(peaks[n]);
-      const BlockScale scale = format.scale_for(bit_cast<float>(peak > kSmallestPeak ? peak : kSmallestPeak));
-      run.scales[kMoment0 + n] = scale.scale;
-      inverses[n] = scale.inverse;
-    }
-  });
-
-  if (kLanes > 1) store_unscaled();
-
+  // Storing these before the scales are known frees their registers.
   HS_UNROLL_RUN
   for (int i = 0; i < kVectors; ++i) {
-    for_each_moment([&](auto n, auto format) {
-      if constexpr (decltype(format)::kScaled)
-        format.encode(run.moment(n, i), moments[i][n], inverses[n], noises[i]);
-    });
+    noises[i] = stream.next();
+    const Real delta = kLayerwise ? deltas[i] * layer_factor : deltas[i];
+    run.move_weight(i, weights[i], delta, noises[i]);
+    run.move_average(step, i, weights[i], delta, noises[i]);
+    run.encode_unscaled(i, moments[i], noises[i]);
   }
+
+  float inverses[kMaxMoments];
+  choose_scales(run, lane_peaks, moments, inverses);
+
+  HS_UNROLL_RUN
+  for (int i = 0; i < kVectors; ++i) run.encode_scaled(i, moments[i], inverses, noises[i]);
 }
 
 // Updates `Length` elements in place, and leaves the block's new scales in the run.
@@ -162,8 +180,9 @@ HS_INLINE void update_run(Run& run, const Prepared& step, float layer_factor, i6
     const Weight weight = run.weight(i);
     Real moments[kMaxMoments];
     run.decode_moments(i, moments);
-    const Real delta = run.delta(step, i, weight.value, moments);
-    run.move_weight(step, i, weight, kLayerwise ? delta * layer_factor : delta, noise);
+    const Real delta = run.delta(step, i, weight.value, moments) * (kLayerwise ? layer_factor : 1);
+    run.move_weight(i, weight, delta, noise);
+    run.move_average(step, i, weight, delta, noise);
     run.encode_unscaled(i, moments, noise);
   }
 }

@@ -4,10 +4,6 @@
 
 #include "base.h"
 
-#if defined(HS_AVX512) || defined(HS_AVX2)
-#define HS_X86
-#endif
-
 namespace halfstep {
 
 #if defined(HS_AVX512)
@@ -44,13 +40,33 @@ HS_INLINE double lane_sum(Real x) {
   return sum;
 }
 
+// A group is consecutive vectors whose stores are joined. All of them must be stored, and in order.
+#ifdef HS_AVX2
+constexpr int kGroup = 4;
+#define HS_UNROLL_GROUPS HS_UNROLL
+#else
+constexpr int kGroup = 1;
+#define HS_UNROLL_GROUPS HS_UNROLL_RUN
+#endif
+
+template <class T>
+HS_INLINE T* address(At<T> place) {
+  return place.run + place.i * stored_count<T>(kLanes);
+}
+
+// Whether two vectors take the even and the odd ones of their elements, which spares AVX2 every shuffle of a
+// bf16 operand. Each program defines it, and may say so only if it has no other kind of operand.
+HS_INLINE bool lanes_alternate();
+
 // One thread has the whole block.
 HS_INLINE u32 block_max(u32 x) { return x; }
 
 }  // namespace halfstep
 
-#ifdef HS_X86
-#include "cpu/lanes_x86.h"
+#if defined(HS_AVX512)
+#include "cpu/lanes_avx512.h"
+#elif defined(HS_AVX2)
+#include "cpu/lanes_avx2.h"
 #else
 #include "cpu/lanes_plain.h"
 #endif
@@ -63,28 +79,22 @@ HS_INLINE Real at_most(Real x, float limit) { return min(x, splat(limit)); }
 
 HS_INLINE Ints signed_floor(Real size, Real sign) { return times_sign(truncate(size), sign); }
 
-template <class T>
-HS_INLINE T* address(At<T> place) {
-  return place.run + place.i * stored_count<T>(kLanes);
-}
-
 HS_INLINE Real load_half(At<fp16> from) { return load_half(address(from)); }
-HS_INLINE Bits load_high16(At<bf16> from) { return load_high16(address(from)); }
 template <class T>
 HS_INLINE Ints load_integer(At<T> from) {
   return load_integer(static_cast<const T*>(address(from)));
 }
+HS_INLINE void store_half(At<fp16> to, Shorts x) { write(address(to), x); }
+
 // Stores the bits of x from `Shift` upward.
 template <int Shift, class T>
 HS_INLINE void store_bits(At<T> to, Bits x) {
   if constexpr (sizeof(T) == 2) {
-    store16<Shift>(address(to), x);
+    store16<Shift>(to, x);
   } else {
-    store8<Shift>(address(to), x);
+    store8<Shift>(to, x);
   }
 }
-HS_INLINE void store_half(At<fp16> to, Shorts x) { write(address(to), x); }
-HS_INLINE void store4(At<Nibbles> to, Bits x) { store4(address(to), x); }
 
 // 4-bit codes, each in the top bits of its lane.
 HS_INLINE Bits load_high4(At<Nibbles> place) {

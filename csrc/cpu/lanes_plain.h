@@ -22,23 +22,27 @@ HS_INLINE u32 largest_lane(Bits x) {
   return largest;
 }
 
-HS_INLINE Bits load_high16(const bf16* from) {
-  return __builtin_convertvector(read<Shorts>(from), Bits) << 16;
+HS_INLINE Bits load_high16(At<bf16> from) {
+  return __builtin_convertvector(read<Shorts>(address(from)), Bits) << 16;
 }
 template <class T>
 HS_INLINE Ints load_integer(const T* from) {
   return Ints{read<T>(from), read<T>(from + 1), read<T>(from + 2), read<T>(from + 3)};
 }
-template <int Shift>
-HS_INLINE void store16(void* to, Bits x) {
-  write(to, __builtin_convertvector(x >> Shift, Shorts));
+template <int Shift, class T>
+HS_INLINE void store16(At<T> to, Bits x) {
+  write(address(to), __builtin_convertvector(x >> Shift, Shorts));
 }
-template <int Shift>
-HS_INLINE void store8(void* to, Bits x) {
-  for (int lane = 0; lane < kLanes; ++lane) static_cast<u8*>(to)[lane] = u8(x[lane] >> Shift);
+template <int Shift, class T>
+HS_INLINE void store8(At<T> to, Bits x) {
+  for (int lane = 0; lane < kLanes; ++lane) address(to)[lane] = T(x[lane] >> Shift);
 }
-HS_INLINE void store4(Nibbles* to, Bits x) {
-  write(to, u16((x[0] & 15) | (x[1] & 15) << 4 | (x[2] & 15) << 8 | x[3] << 12));
+template <class T>
+HS_INLINE void store_code8(At<T> to, Ints x) {
+  store8<0>(to, bit_cast<Bits>(x));
+}
+HS_INLINE void store4(At<Nibbles> to, Bits x) {
+  write(address(to), u16((x[0] & 15) | (x[1] & 15) << 4 | (x[2] & 15) << 8 | x[3] << 12));
 }
 
 // fp16 has exponent bias 15 where fp32 has 127, and its subnormals are multiples of 2^-24.

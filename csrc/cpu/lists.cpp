@@ -6,6 +6,8 @@
 
 namespace halfstep {
 
+HS_INLINE bool lanes_alternate() { return false; }
+
 template <class T>
 HS_INLINE double square_sum(const ListChunk& chunk, char* data) {
   // Short runs of fp32 additions, gathered in fp64, keep the sum accurate at any length.
@@ -90,11 +92,14 @@ HS_INLINE bool copy_chunk(const ListChunk& chunk, char* source, char* destinatio
     const int count = lesser(kBlockSize, chunk.end - first);
     const From* from = open_block(spare_source, source, chunk.row.source_layout, first, count);
     To* to = open_block(spare_destination, destination, chunk.row.destination_layout, first, count);
-    HS_UNROLL_RUN
-    for (int offset = 0; offset < kBlockSize; offset += kLanes) {
-      const Real x = load(at(from + offset)) * factor;
-      store(at(to + offset), x);
-      poison = real_of(bits_of(poison) | bits_of(nearest(at(to), x) * 0.0f));
+    for (int offset = 0; offset < kBlockSize; offset += kGroup * kLanes) {
+      Bits held[kGroup];
+      HS_UNROLL
+      for (int i = 0; i < kGroup; ++i) {
+        const Real x = load(at(from + offset, i)) * factor;
+        store(At<To>{to + offset, i, held}, x);
+        poison = real_of(bits_of(poison) | bits_of(nearest(at(to), x) * 0.0f));
+      }
     }
     if (to == spare_destination) scatter(to, destination, chunk.row.destination_layout, first, count);
   }

@@ -1,6 +1,6 @@
 // The CPU's update kernels, for the rule and formats that kernel_config.h names.
 #include "cpu/job.h"
-#include "run.h"
+#include "cpu/block.h"
 
 namespace halfstep {
 
@@ -51,9 +51,8 @@ HS_KERNEL(update, UpdateArgs) {
   if (step.skipped) return;
   const float factor = layer_factor(step.rule, args, chunk.slot);
   const i64 noise_offset = chunk.row.noise_offset;
-  for_each_block<true>(args, chunk, [&](Run& run, i64 first) {
-    update_run<kBlockSize>(run, step, factor, noise_offset + first);
-  });
+  for_each_block<true>(args, chunk,
+                       [&](Run& run, i64 first) { update_block(run, step, factor, noise_offset + first); });
 }
 
 #if HS_LAYERWISE

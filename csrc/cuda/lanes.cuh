@@ -109,6 +109,10 @@ HS_INLINE void store_bits(At<T> to, Bits x) {
   const u32 place = 4 * byte_in_word(to);
   write(word_at(to), pick_bytes(word_of(to), x, (0x3210 & ~(kMask << place)) | kSource << place));
 }
+template <class T>
+HS_INLINE void store_code8(At<T> to, Ints x) {
+  store_bits<0>(to, x);
+}
 HS_INLINE void store_half(At<fp16> to, Shorts x) { write(address(to), x); }
 // A thread's eight 4-bit codes are one word. All must be read first, and then stored in order.
 HS_INLINE void store4(At<Nibbles> to, Bits x) { write(to.run, u32((u64(x) << 32 | read<u32>(to.run)) >> 4)); }

@@ -11,13 +11,11 @@ struct CodedGradient : SignedCodeMoment<8, true> {
   static constexpr int kLost = -128;
 
   static HS_INLINE Real decode(At<GradientCode> from, float scale) {
-    const Real code = load_codes(at(&from.run->code, from.i)),
-               lost = splat(bit_cast<float>(scale == 0 ? 0u : 0x7fc00000u));
+    const Real code = load_codes(from.as<i8>()), lost = splat(bit_cast<float>(scale == 0 ? 0u : 0x7fc00000u));
     return code == float(kLost) ? lost : code * scale * abs(code);
   }
   static HS_INLINE void encode(At<GradientCode> to, Real x, float inverse, const Noise& noise) {
-    store_codes(at(&to.run->code, to.i),
-                abs(x) <= kLargestFloat ? code_for(x, inverse, noise) : Ints{} + kLost);
+    store_codes(to.as<i8>(), abs(x) <= kLargestFloat ? code_for(x, inverse, noise) : Ints{} + kLost);
   }
 };
 

@@ -78,7 +78,7 @@ struct Codes {
   }
   static HS_INLINE void store_codes(At<Stored> to, Ints codes) {
     if constexpr (Width == 8) {
-      store_bits<0>(to, bit_cast<Bits>(codes));
+      store_code8(to, codes);
     } else {
       store4(to, bit_cast<Bits>(codes));
     }

@@ -27,11 +27,12 @@ struct NoiseStream {
   static constexpr u32 kStride = 0x9e3779b9u;
   Bits counter;
 
-  HS_INLINE NoiseStream(u32 key, i64 element)
-      : counter(lane_numbers() * kStride + (key + u32(element) * kStride)) {}
-  HS_INLINE Noise next() {
+  // `spacing` is the distance between two lanes' elements, and `advance` that to the next vector's.
+  HS_INLINE NoiseStream(u32 key, i64 element, u32 spacing = 1)
+      : counter(lane_numbers() * (spacing * kStride) + (key + u32(element) * kStride)) {}
+  HS_INLINE Noise next(u32 advance = kLanes) {
     const Bits mixed = (counter ^ counter >> 15) * 0x735a2d97u;
-    counter += kLanes * kStride;
+    counter += advance * kStride;
     return {mixed};
   }
 };
