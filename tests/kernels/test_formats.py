@@ -121,6 +121,25 @@ def test_every_backend_draws_the_same_noise_and_seeds_differ(backend):
     assert 0.3 < (ours != other_seed).float().mean() < 0.37
 
 
+@pytest.mark.parametrize(("moments", "weights"), [("bf16", "native"), ("int8", "split8"), ("int4", "split8")])
+def test_each_element_is_stored_in_its_place_with_its_own_noise(moments, weights, backend):
+    results = []
+    for where in backend, type(backend)("portable", torch.device("cpu"), "portable"):
+        param = where.param(noise((40, 333), 0), torch.bfloat16)
+        param.grad = where.tensor(noise((40, 333), 1).abs() / 64, torch.bfloat16)
+        optimizer = Assign([param], backend=where.option, moments=moments, weights=weights, seed=5)
+        optimizer.step()
+        state = optimizer.state[param]
+        results.append(
+            [tensor.cpu() for tensor in (optimizer.full_precision(param), state["signed"], state["squared"])]
+        )
+    (weight, *codes), (expected_weight, *expected_codes) = results
+    assert torch.equal(weight, expected_weight)
+    # A kernel's rough root now and then picks the next code. With other noise, a third would differ.
+    for ours, expected in zip(codes, expected_codes, strict=True):
+        assert (ours != expected).float().mean() < 0.02
+
+
 @pytest.mark.parametrize("moments", ["fp16", "int8"])
 @pytest.mark.parametrize("size", [1e-18, 1.0, 1e18])
 def test_scaled_moments_are_unbiased_and_never_lose_a_positive_square(moments, size, backend, path):
