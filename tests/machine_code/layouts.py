@@ -68,7 +68,8 @@ STEPS, LR, SCALE = 3, 0.125, 4.0
 
 def assert_steps_match_float64(device, name, dtype, moments, weights, **options):
     """Clipped and scaled steps over all layouts at once. Each element is checked."""
-    options = {"lr": LR, "betas": (0.8, 0.9), "eps": 1e-4, "weight_decay": 0.1, "max_grad_norm": 50.0, **options}
+    own = {"SGD": {}, "Lion": {"betas": (0.8, 0.9)}}.get(name, {"betas": (0.8, 0.9), "eps": 1e-4})
+    options = {"lr": LR, "weight_decay": 0.1, "max_grad_norm": 50.0, **own, **options}
     allocations, params = zip(*(placed(layout, WEIGHT, 0, dtype, device) for layout in LAYOUTS), strict=True)
     optimizer = getattr(halfstep, name)(params, moments=moments, weights=weights, backend="fused", **options)
     reference = Reference(name, params, **options)

@@ -20,7 +20,7 @@ from layouts import (
 )
 
 import halfstep
-from reference import snapshot
+from reference import Reference, snapshot
 
 WEIGHT_FORMATS = [
     (FP32, "native"),
@@ -41,6 +41,8 @@ RULES = [
     ("JukeboxAdam", {"eps_inside_sqrt": True}),
     ("LAMB", {}),
     ("LAMB", {"adam_w_mode": False, "bias_correction": False, "weight_decay": 0.01}),
+    ("SGD", {"momentum": 0.8, "nesterov": True}),
+    ("Lion", {"betas": (0.2, 0.7)}),  # so that no rounding of the moment can flip a sign
 ]
 
 
@@ -57,6 +59,36 @@ def test_each_format(dtype, weights, moments, gpu):
 @pytest.mark.parametrize(("name", "options"), RULES, ids=short)
 def test_each_rule(name, options, formats, gpu):
     assert_steps_match_float64(gpu, name, *formats, **options)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Lion"])
+def test_sgd_without_momentum_and_lion_with_signs_that_flip(name, gpu):
+    assert_steps_match_float64(gpu, name, BF16, "fp32", "split16")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "formats", "bound"),
+    [(FP32, {}, 1e-4), (BF16, {"moments": "int8", "weights": "split8"}, 0.05)],
+    ids=["wide", "narrow"],
+)
+def test_muons_two_stages(dtype, formats, bound, gpu):
+    """The products mix all of a matrix's elements, so the bound is a share of its largest change."""
+    matrices = [index for index, view in enumerate(views(WEIGHT, 0, dtype, "cpu")) if view.dim() > 1 and view.numel()]
+    params = [views(WEIGHT, 0, dtype, gpu)[index] for index in matrices]
+    options = {"lr": 0.125, "momentum": 0.8, "max_grad_norm": 50.0}
+    optimizer = halfstep.Muon(params, matmul_dtype="fp32", backend="fused", **options, **formats)
+    reference = Reference("Muon", params, **options)
+    starts = [weight.clone() for weight in reference.weights]
+    for step in 1, 2:
+        grads = views(GRADIENT, step, dtype, gpu)
+        for param, index in zip(params, matrices, strict=True):
+            param.grad = grads[index]
+        reference.step([param.grad for param in params])
+        optimizer.step()
+    for index, param, start, expected in zip(matrices, params, starts, reference.weights, strict=True):
+        error = (optimizer.full_precision(param).cpu() - expected).abs().max() / (expected - start).abs().max()
+        assert error <= bound, list(LAYOUTS)[index]
+    assert optimizer.backend == "cuda"
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=short)
