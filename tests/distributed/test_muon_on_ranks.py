@@ -149,6 +149,7 @@ def test_gradients_may_be_released_during_fsdp2s_backward():
     torch.testing.assert_close(values(*ours), values(*alone), rtol=0, atol=2e-4)
 
 
+@pytest.mark.integration
 @on_ranks(4)
 def test_meshes_of_two_dimensions():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))

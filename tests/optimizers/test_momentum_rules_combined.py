@@ -45,7 +45,9 @@ def flat(tensors):
 
 
 @pytest.mark.parametrize("gradients", SETTINGS)
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize(
+    "name", ["Muon", *(pytest.param(name, marks=pytest.mark.integration) for name in ("SGD", "Lion"))]
+)
 def test_it_follows_float64_skips_and_resumes(name, gradients, backend, monkeypatch):
     if gradients == "fp32" and not hasattr(torch.Tensor, "grad_dtype"):
         pytest.skip("needs torch 2.10")
