@@ -1,4 +1,4 @@
-"""Whole programs on the virtual GPU: the trainer, and the count of instructions."""
+"""Whole programs on the virtual GPU: the trainer, halfstep-check and the count of instructions."""
 
 import json
 import math
@@ -9,6 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+import halfstep
+from halfstep import check
 
 pytestmark = [pytest.mark.virtual_gpu, pytest.mark.usefixtures("virtual_gpus")]
 
@@ -49,6 +53,21 @@ def test_the_trainer_scales_fp16_and_resumes_on_the_second_gpu(tmp_path):
     first = train(tmp_path, *settings, "++optimization.max_update=10")
     second = train(tmp_path, *settings)
     assert second["backend"] == "cuda" and second["valid_loss"] < min(first["valid_loss"], 0.6 * math.log(256))
+
+
+@pytest.mark.timeout(900)  # it compiles some forty kernels
+def test_halfstep_check_passes_on_a_gpu(monkeypatch, capsys):
+    def on_the_gpu_only(optimizer, device, **options):
+        if device.type == "cuda":
+            halfstep.check_optimizer(optimizer, device, **options)
+
+    monkeypatch.setattr(check, "check_optimizer", on_the_gpu_only)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert check.main([]) == 0, capsys.readouterr().out
+    assert re.findall(r"^(\w+) \(cuda:0.*: ok", capsys.readouterr().out, re.MULTILINE) == ["cuda", "portable"]
+    assert check.main(["--kernels-only"]) == 0
+    (line,) = capsys.readouterr().out.splitlines()[3:]
+    assert "virtual sm_90" in line and "odd addresses and strides" in line
 
 
 def test_a_step_stays_within_its_instructions_and_registers():
