@@ -8,7 +8,7 @@ Run anything on it with tests/virtual_gpu/python in place of python:
     python benchmarks/instructions.py --help              # instructions for each element, by opcode or by line
     pytest -m virtual_gpu                                 # the tests of the machine code, which start it themselves
 
-The first is `python -m virtual_gpu` with tests/ on PYTHONPATH. A program can also call `virtual_gpu.install()`, before its
+The wrapper is `python -m virtual_gpu` with tests/ on PYTHONPATH. Or a program can call `install()` itself, before its
 first backward pass. cuda:0 is an sm_90 and cuda:1 an sm_80; VIRTUAL_GPUS=80 or VIRTUAL_GPUS=90,90 chooses others.
 
     with virtual_gpu.recording() as launches:
