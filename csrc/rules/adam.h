@@ -15,34 +15,35 @@ struct AdamMoments {
 };
 
 // Keeps moments of 8 bits or fewer from causing a huge step. Their rounding errors are independent, so a
-// first moment can be far too large for its second. optimizers/common/adam_family.py has the same in torch
-// ops.
+// first moment can be far too large for its second. What a step holds back stays in the first moment for
+// later steps, because dropping it, or raising the second moment, would slow quiet elements on average.
+// optimizers/common/adam_family.py has the same in torch ops.
 struct StepBound {
-  float least_root, deferral;  // the first is a multiple of |m|
+  float largest_ratio, deferral;  // the first is of |m| to the root of v
 
   // `gain` is how much more than 1 - beta1 a gradient weighs in m.
   HS_INLINE void set(double beta1, double beta2, i64 step, double gain = 1) {
     // In units of lr. Exact Adam answers one lone gradient with a step of (1 - beta1) / sqrt(1 - beta2).
     const double lone = 1.25 * (1 - beta1) / sqrt(1 - beta2), largest = gain * (lone > 4.9 ? lone : 4.9);
-    least_root = sqrt(1 - power(beta2, step)) / (1 - power(beta1, step)) / largest;
-    deferral = beta1 > 0 ? (1 - beta1) / beta1 : 0;
+    largest_ratio = largest * (1 - power(beta1, step)) / sqrt(1 - power(beta2, step));
+    // What is held back fades as fast as the root can. Any slower, and it might never be used up.
+    deferral = beta1 > 0 && sqrt(beta2) > beta1 ? sqrt(beta2) / beta1 - 1 : 0;
   }
 
   // Returns the first moment to step by.
   template <bool Amsgrad>
   HS_INLINE Real apply(Real* moments) const {
-    const Real first = moments[0];
-    if constexpr (kCoarseMoments && Amsgrad) {
-      // The maximum is stored finely, so m is at fault. What is held back stays in it, for later steps.
-      const Real limit = sqrt(moments[2]) * (1 / least_root), allowed = min(limit, max(-limit, first));
-      moments[0] = first + deferral * (first - allowed);
-      return allowed;
-    } else if constexpr (kCoarseMoments) {
-      const Real root = first * least_root;
-      moments[1] = max(root * root, moments[1]);
-    }
-    return first;
+    if constexpr (!kCoarseMoments) return moments[0];
+    const Real limit = sqrt(moments[Amsgrad ? 2 : 1]) * largest_ratio;
+    // A coarse root is never far below the first moment's smallest code, but the finely stored maximum can
+    // be.
+    const Real first = Amsgrad ? within(moments[0], limit * 4.0f) : moments[0],
+               allowed = within(first, limit);
+    moments[0] = first + deferral * (first - allowed);
+    return allowed;
   }
+
+  static HS_INLINE Real within(Real x, Real limit) { return min(limit, max(-limit, x)); }
 };
 
 // delta = -decay weight - step_size m / (sqrt(v) + eps), which every Adam can be brought to.

@@ -40,14 +40,15 @@ def advance(
 def _bound_step(h: Hyper, step: Tensor, moments: list[Tensor], gain: float) -> Tensor:
     """`StepBound` of csrc/rules/adam.h, which explains it."""
     largest = gain * max(4.9, 1.25 * (1 - h.beta1) / math.sqrt(1 - h.beta2))
-    first, least_root = moments[0], bias_correction(h.beta2, step).sqrt() / bias_correction(h.beta1, step) / largest
-    if len(moments) == 2:
-        moments[1] = torch.maximum(moments[1], (first * least_root).square())
-        return first
-    limit = moments[2].sqrt() / least_root
-    allowed = torch.minimum(torch.maximum(first, -limit), limit)
-    moments[0] = first + (first - allowed) * ((1 - h.beta1) / h.beta1 if h.beta1 else 0)
+    limit = moments[-1].sqrt() * (largest * bias_correction(h.beta1, step) / bias_correction(h.beta2, step).sqrt())
+    first = _within(moments[0], 4 * limit) if len(moments) == 3 else moments[0]
+    allowed = _within(first, limit)
+    moments[0] = first + (max(math.sqrt(h.beta2) / h.beta1 - 1, 0) if h.beta1 else 0) * (first - allowed)
     return allowed
+
+
+def _within(value: Tensor, limit: Tensor) -> Tensor:
+    return torch.minimum(torch.maximum(value, -limit), limit)
 
 
 def corrected_lr(h: Hyper, step: Tensor) -> Tensor:

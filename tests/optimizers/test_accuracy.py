@@ -21,7 +21,8 @@ mean_update_errors = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks"
     ],
     indirect=True,
 )
-def test_the_mean_update_is_within_2_percent(backend, amsgrad):
+def test_the_mean_update_is_that_of_the_manuals_table(backend, amsgrad):
     errors = mean_update_errors([1, 100, 10_000], amsgrad, backend=backend.option, device=backend.device)
     assert errors["bf16"].abs().max() < 0.02 and errors["fp16"].abs().max() < 0.02
-    assert errors["int8"][:2].abs().max() < 0.02
+    assert errors["int8"][:2].abs().max() < 0.02 and errors["int8"][2].abs().max() < 0.05
+    assert errors["int4"][0].abs().max() < 0.02 and errors["int4"][1].abs().max() < 0.08
