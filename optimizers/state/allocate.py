@@ -16,6 +16,10 @@ from halfstep.ops.tensors.sharding import as_part_of, is_placed_like, is_sharded
 State = dict[str, Any]
 
 
+class StateError(ValueError):
+    """State that does not fit its parameter. The message continues a sentence that names the parameter."""
+
+
 def new_state(param: Tensor, storage: Storage, reusable: Mapping[str, Any] | None = None) -> State:
     """Zeros, or those of the `reusable` tensors that fit, which are then updated in place.
 

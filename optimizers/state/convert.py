@@ -17,14 +17,11 @@ from halfstep.ops.kernels.abi import DTYPE_CODES
 from halfstep.ops.rule import Rule
 from halfstep.ops.tensors.layout import is_released, rows_of
 from halfstep.ops.tensors.sharding import as_part_of, is_sharded, local_part, placed_like
-from halfstep.optimizers.state.allocate import State, new_state
+from halfstep.optimizers.state.allocate import State, StateError, new_state
+from halfstep.optimizers.state.edits import understood
 
 _EXTRAS: dict[str, type[WeightFormat]] = {form.key: form for form in (CopiedWeight, SplitWeight, KahanWeight)}
 _EXTRAS["master_weight"] = CopiedWeight  # the key of MasterWeights
-
-
-class StateError(ValueError):
-    """State that does not fit its parameter. The message continues a sentence that names the parameter."""
 
 
 def converted(
@@ -39,6 +36,7 @@ def converted(
 
     They are all new, unless `in_place` lets those stay that fit as they are.
     """
+    saved = understood(saved, param, storage)
     without_moments = without_moments or starts_again(saved, rule)
     count = 0 if without_moments else _step_of(saved if rule.needs_count else {"step": 1, **saved})
     present = [] if without_moments else zip(rule.moments, storage.moments, strict=True)

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from halfstep.ops import backends
-from halfstep.ops.formats.moments import ByteMoment, MomentFormat, scaled_formats
 from halfstep.ops.formats.storage import Storage
 from halfstep.ops.rule import Rule
-from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.common.naming import describe_parameter
 from halfstep.optimizers.common.options import Group
 from halfstep.optimizers.state.allocate import State, fits
@@ -37,11 +33,10 @@ def settle_state(
         return state
     backends.refuse_capture(param.device)  # each replay would clear the state
     state = {} if state is None else state
-    given = _without_stale_scales(state, storage)
     starts_anew = "step" not in state and not any(form.key in state for form in storage.moments)
     starts_anew |= starts_again(state, rule)
     try:
-        settled = converted(given, param, rule, storage, in_place=True, without_moments=starts_anew)
+        settled = converted(state, param, rule, storage, in_place=True, without_moments=starts_anew)
     except StateError as error:
         raise ValueError(f"The state of {describe_parameter(groups, index)} {error}.") from None
     if starts_anew:
@@ -62,29 +57,3 @@ def refresh_noise(group: Group, param: Tensor) -> None:
     last = getattr(param, _LAST_SEED, None)
     if last is not None and group["seed"] <= last:
         group["seed"] = last + 1
-
-
-def _without_stale_scales(state: Mapping[str, Any], storage: Storage) -> State:
-    """Plain floats that were put in place of a moment's codes still have the codes' scales beside them."""
-    state = dict(state)
-    for moment in storage.moments:
-        value = state.get(moment.key)
-        formats = [form for form in scaled_formats(moment.key, moment.squared).values() if form.scale_key in state]
-        if not formats or not isinstance(value, Tensor) or any(value.dtype == form.dtype for form in formats):
-            continue
-        if moment.scaled and _are_cast_codes(local_part(value), moment):
-            state[moment.key] = value.to(moment.dtype)
-        elif value.is_floating_point():
-            for form in formats:
-                state.pop(form.scale_key, None)
-    return state
-
-
-def _are_cast_codes(values: Tensor, form: MomentFormat) -> bool:
-    """As after `state[key].float()`: they survive a cast back, and reach the code that a block's peak gets."""
-    top = form.top_code if isinstance(form, ByteMoment) else 2**14
-    return (
-        values.numel() > 0
-        and torch.equal(values.to(form.dtype).to(values.dtype), values)
-        and bool(values.abs().max() >= top)
-    )

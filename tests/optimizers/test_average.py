@@ -1,0 +1,158 @@
+"""`ema_decay`, `averaged_weights` and `full_precision(averaged=True)`."""
+
+import copy
+import math
+
+import pytest
+import torch
+
+import halfstep
+from marks import ON_GPU
+from reference import noise, params_of, snapshot, take_steps
+
+WEIGHTS = [
+    (torch.float32, "native"),
+    (torch.float16, "master"),
+    *((torch.bfloat16, weights) for weights in ("native", "split16", "split8", "kahan")),
+]
+
+
+def build(backend, dtype=torch.bfloat16, weights="split8", **options):
+    params = [backend.param(noise(shape, seed), dtype) for seed, shape in enumerate([(9, 131), (5,), ()])]
+    return halfstep.AdamW(params, lr=0.02, weights=weights, backend=backend.option, **options)
+
+
+def values(optimizer, averaged=False):
+    return torch.cat([optimizer.full_precision(p, averaged).cpu().double().flatten() for p in params_of(optimizer)])
+
+
+def follow(optimizer, seeds, decay, average):
+    for seed in seeds:
+        take_steps(optimizer, [seed])
+        average = decay * average + (1 - decay) * values(optimizer)
+    return average
+
+
+def assert_close(optimizer, average, start):
+    assert (values(optimizer, True) - average).norm() < 0.01 * (average - start).norm()
+
+
+@pytest.mark.parametrize(("lr", "decay"), [(1e-3, 0.999), (1e-6, 0.999), (1e-2, 0.9)])
+@pytest.mark.parametrize(
+    "backend", ["cpu", pytest.param("portable", marks=pytest.mark.integration), ON_GPU], indirect=True
+)
+def test_after_1000_steps_the_average_is_within_1_percent(lr, decay, backend):
+    """For every format of weights."""
+    params = [backend.param(0.1 * noise((8, 128), 0), dtype) for dtype, _ in WEIGHTS]
+    groups = [{"params": [param], "weights": weights} for param, (_, weights) in zip(params, WEIGHTS, strict=True)]
+    optimizer = halfstep.AdamW(groups, lr=lr, ema_decay=decay, backend=backend.option)
+    start = average = values(optimizer)
+    for step in range(1000):
+        grad = noise((8, 128), step + 1) + 0.3 * noise((8, 128), 0)
+        for param in params:
+            param.grad = grad.to(param)
+        optimizer.step()
+        average = decay * average + (1 - decay) * values(optimizer)
+    errors = (values(optimizer, True) - average).view(len(params), -1).norm(dim=1)
+    errors /= (average - start).view(len(params), -1).norm(dim=1)
+    assert errors.max() < 0.01, errors
+
+
+@pytest.mark.parametrize(("dtype", "weights"), WEIGHTS, ids=str)
+def test_the_average_stands_still_on_a_skip_and_leaving_it_restores_every_bit(dtype, weights, backend):
+    optimizer, plain = (build(backend, dtype, weights, max_grad_norm=1.0, ema_decay=d) for d in (0.7, None))
+    start = values(optimizer)
+    assert torch.equal(values(optimizer, True), start)
+    assert_close(optimizer, follow(optimizer, [1, 2, 3], 0.7, start), start)
+    take_steps(plain, [1, 2, 3])
+    assert torch.equal(values(optimizer), values(plain)) and optimizer.backend == backend.name
+
+    before, average = snapshot(optimizer), values(optimizer, True)
+    params_of(optimizer)[1].grad[:1] = math.inf
+    optimizer.step()
+    assert snapshot(optimizer) == before
+    with pytest.raises(KeyError), optimizer.averaged_weights():
+        held = torch.cat([param.detach().cpu().flatten() for param in params_of(optimizer)])
+        assert torch.equal(held, average.to(dtype)) and torch.equal(values(optimizer, True), average)
+        assert torch.equal(values(optimizer), values(plain))
+        raise KeyError
+    assert snapshot(optimizer) == before
+
+
+@pytest.mark.parametrize("how", ["state_dict", "deepcopy", "other formats"])
+def test_the_average_is_saved(how, backend):
+    unbroken = build(backend, ema_decay=0.7)
+    take_steps(unbroken, [1, 2])
+    resumed = copy.deepcopy(unbroken)
+    if how != "deepcopy":
+        resumed = halfstep.AdamW(params_of(resumed), weights="split8" if how == "state_dict" else "master")
+        resumed.param_groups[0]["backend"] = backend.option
+        resumed.load_state_dict(unbroken.state_dict())
+    torch.testing.assert_close(values(resumed, True), values(unbroken, True), rtol=0, atol=3e-7)
+    for optimizer in unbroken, resumed:
+        take_steps(optimizer, [3])
+    assert how == "other formats" or snapshot(resumed) == snapshot(unbroken)
+
+
+@pytest.mark.parametrize("how", ["set in the group", "loaded from a run without"])
+def test_an_average_that_is_switched_on_later_starts_from_the_weights(how, backend):
+    optimizer = build(backend)
+    take_steps(optimizer, [1, 2])
+    if how == "set in the group":
+        optimizer.param_groups[0]["ema_decay"] = 0.7
+    else:
+        saved = optimizer.state_dict()
+        optimizer = halfstep.AdamW(params_of(optimizer), weights="split8", ema_decay=0.7, backend=backend.option)
+        optimizer.load_state_dict(saved)
+    start = values(optimizer)
+    average = follow(optimizer, [3, 4], 0.7, start)
+    optimizer.param_groups[0]["ema_decay"] = 0.2  # as a warm-up of the decay would
+    optimizer.reset_moments()
+    assert_close(optimizer, follow(optimizer, [5], 0.2, average), start)
+    optimizer.param_groups[0]["ema_decay"] = None
+    take_steps(optimizer, [6])
+    assert not any("ema_offset" in state for state in optimizer.state.values())
+
+
+def test_each_group_has_its_own_decay(backend):
+    params, decays = [backend.param(noise((50,), seed)) for seed in range(3)], [0.9, None, 0.5]
+    groups = [{"params": [param], "ema_decay": decay} for param, decay in zip(params, decays, strict=True)]
+    optimizer = halfstep.AdamW(groups, lr=0.02, backend=backend.option)
+    start, decay = values(optimizer), torch.tensor([decay or 0 for decay in decays]).repeat_interleave(50)
+    assert_close(optimizer, follow(optimizer, [1, 2, 3], decay, start), start)
+    assert "ema_offset" not in optimizer.state[params[1]]
+
+
+def test_release_keeps_the_same_average(backend):
+    ordinary, released = (build(backend, ema_decay=0.7, gradients=mode) for mode in ("native", "release"))
+    for optimizer in ordinary, released:
+        for _ in range(2):
+            sum(param.float().square().sum() for param in params_of(optimizer)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert snapshot(ordinary) == snapshot(released)
+
+
+@pytest.mark.parametrize("mode", ["native", "int8", "release"])
+def test_nothing_trains_the_averaged_weights(mode):
+    runs = [halfstep.AdamW([torch.ones(4, requires_grad=True)], ema_decay=0.5, gradients=mode) for _ in range(2)]
+    for optimizer in runs:
+        (param,) = params_of(optimizer)
+        for _ in range(2):
+            param.sum().backward()
+            if optimizer is runs[0] and optimizer.state:
+                with optimizer.averaged_weights():
+                    for edit in optimizer.step, optimizer.averaged_weights().__enter__:
+                        with pytest.raises(RuntimeError, match=r"Leave averaged_weights\(\)"):
+                            edit()
+            optimizer.step()
+    assert snapshot(runs[0]) == snapshot(runs[1])
+
+
+def test_bad_requests_are_refused():
+    param = torch.ones(4, requires_grad=True)
+    for decay in -0.1, 1.5, math.nan:
+        with pytest.raises(halfstep.ConfigError, match="ema_decay"):
+            halfstep.AdamW([param], ema_decay=decay)
+    with pytest.raises(halfstep.ConfigError, match="no moving average"):
+        halfstep.AdamW([param]).full_precision(param, averaged=True)
