@@ -12,9 +12,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep.errors import ConfigError
-from halfstep.ops.tensors.sharding import is_sharded
+from halfstep.ops.tensors.sharding import is_sharded, local_part
 
 _LOST_IN_PICKLING = "lost in pickling"
+
+
+def family_of(tensor: Tensor, apart: bool) -> object:
+    """Tensors of one family are held by the same ranks, so one collective can sum their shards."""
+    return getattr(tensor, "device_mesh", "plain") if apart else "together"
 
 
 class ShardSum:
@@ -27,8 +32,9 @@ class ShardSum:
     def __init__(self, tensors: Mapping[int, Any], count: int, apart: Collection[int] = ()) -> None:
         families: dict[Any, dict[int, Any]] = defaultdict(dict)
         for index, tensor in tensors.items():
-            families[getattr(tensor, "device_mesh", "plain") if index in apart else "together"][index] = tensor
-        self._sums = [_MeshSum(family, count) for family in families.values()]
+            families[family_of(tensor, index in apart)][index] = tensor
+        # In the order of the parameters, which is the same on ranks that have bound different ones first.
+        self._sums = [_MeshSum(family, count) for family in sorted(families.values(), key=min)]
 
     @classmethod
     def needed_for(cls, tensors: Mapping[int, Tensor], count: int, apart: Collection[int] = ()) -> ShardSum | None:
@@ -44,8 +50,8 @@ class _MeshSum:
     def __init__(self, tensors: Mapping[int, Any], count: int) -> None:
         meshes = {tensor.device_mesh for tensor in tensors.values() if is_sharded(tensor)}
         self._groups: Sequence[Any] = []
-        ranks, device = 1, next(iter(tensors.values())).device
-        if meshes:
+        ranks, device = 1, local_part(next(iter(tensors.values()))).device
+        if any(mesh.size() > 1 for mesh in meshes):
             members = {mesh: set(mesh.mesh.flatten().tolist()) for mesh in meshes}
             widest = max(meshes, key=lambda mesh: (mesh.size(), str(mesh)))
             if any(not held <= members[widest] for held in members.values()):
@@ -62,7 +68,9 @@ class _MeshSum:
         self._shares = torch.tensor(shares, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
 
     def __call__(self, sums: Tensor) -> Tensor:
-        total = sums.to(self._shares.device).reshape(len(sums), -1) * self._shares.unsqueeze(1)
+        shares = self._shares.unsqueeze(1)
+        # Another family's infinity times zero would be NaN, and spoil the tensor at its position on other ranks.
+        total = torch.where(shares > 0, sums.to(shares.device).reshape(len(sums), -1) * shares, 0)
         for group in self._groups:
             dist.all_reduce(total, group=group)
         return total.view(sums.shape).to(sums.device)
@@ -101,8 +109,13 @@ class NormRanks:
             raise ConfigError(
                 f"Expected positions of parameter groups, from 0 to {group_count - 1}, not {positions!r}."
             )
-        named = [entry for entry in self._named if entry not in ((ranks, groups), (_LOST_IN_PICKLING, groups))]
-        for _, other in named:
+        named = [(old, other) for old, other in self._named if other != groups or not _replaces(ranks, old)]
+        for old, other in named:
+            if not (groups and other and groups.isdisjoint(other)) and len(_members(old) & _members(ranks)) > 1:
+                raise ConfigError(
+                    f"The norm of these parameter groups is already summed over ranks {sorted(_members(old))}, so "
+                    f"summing it over ranks {sorted(_members(ranks))} would count some gradients twice."
+                )
             if groups and other and groups & other and not (groups <= other or other <= groups):
                 raise ConfigError(
                     f"The parameter groups {sorted(groups)} and {sorted(other)} overlap in part, so their norms "
@@ -111,7 +124,27 @@ class NormRanks:
         return NormRanks(sorted([*named, (ranks, groups)], key=lambda entry: len(entry[1]) if entry[1] else math.inf))
 
     def covers(self, group: int) -> bool:
-        return any(groups is None or group in groups for _, groups in self._named)
+        return bool(self._named_for(group))
+
+    def is_alone(self, group: int) -> bool:
+        """Whether the user has said that no other rank takes part in training this group."""
+        return None in self._named_for(group)
+
+    def count(self, group: int) -> int:
+        """The ranks that hold their own parameters in this group, this one included."""
+        return math.prod(dist.get_world_size(_usable(ranks)) for ranks in self._named_for(group) if ranks is not None)
+
+    def check_mesh(self, group: int, param: Any) -> None:
+        mesh = set(param.device_mesh.mesh.flatten().tolist()) if self._named and is_sharded(param) else set()
+        for ranks in self._named_for(group):
+            if len(shared := mesh & _members(ranks)) > 1:
+                raise ConfigError(
+                    f"Ranks {sorted(shared)} share a DTensor, whose norm already covers its mesh, so sum_norm_over() "
+                    "would count it twice. Name only ranks that hold different parameters."
+                )
+
+    def _named_for(self, group: int) -> list[Any]:
+        return [ranks for ranks, groups in self._named if groups is None or group in groups]
 
     def total(self, values: Tensor, group_sizes: Sequence[int]) -> Tensor:
         """The sum of one value, or one row of values, for each parameter, other ranks' parameters included."""
@@ -119,12 +152,26 @@ class NormRanks:
             return values.sum(0)
         by_group = {number: part.sum(0) for number, part in enumerate(values.split(list(group_sizes)))}
         for ranks, groups in self._named:
-            if isinstance(ranks, str):
-                raise ConfigError("A process group cannot be pickled. Call sum_norm_over() again on the copy.")
             members = sorted(by_group.keys() & (groups or by_group.keys()))
             subtotal = torch.stack([by_group.pop(number) for number in members]).sum(0)
             if ranks is not None:
-                subtotal = subtotal.cuda() if dist.get_backend(ranks) == "nccl" and subtotal.is_cpu else subtotal
+                if dist.get_backend_config(_usable(ranks)) == "cuda:nccl" and subtotal.is_cpu:
+                    subtotal = subtotal.cuda()
                 dist.all_reduce(subtotal, group=ranks)
             by_group[members[0]] = subtotal.to(values.device)
         return torch.stack(list(by_group.values())).sum(0)
+
+
+def _usable(ranks: Any) -> Any:
+    if isinstance(ranks, str):
+        raise ConfigError("A process group cannot be pickled. Call sum_norm_over() again on the copy.")
+    return ranks
+
+
+def _members(ranks: Any) -> set[int]:
+    return set(dist.get_process_group_ranks(ranks)) if isinstance(ranks, dist.ProcessGroup) else set()
+
+
+def _replaces(new: Any, old: Any) -> bool:
+    """Otherwise the two add up, as two dimensions of a mesh do."""
+    return not (_members(new) and _members(old)) or _members(new) == _members(old)

@@ -23,7 +23,9 @@ class Shares:
     """One step's account, with an element for each slot.
 
     `history` holds each h, all zero at first, and -1 for a parameter that is not trained. It is None without
-    clipping. `total` sums over the parameters of all ranks.
+    clipping. `total` sums over the parameters of all ranks. Only `conclude` calls it, because a pipeline stage that
+    waited for the others during backward would wait for ever. So where ranks hold different parameters, `even`
+    stands for 1 / n.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class Shares:
         max_norm: float | None,
         history: Tensor | None,
         total: Callable[[Tensor], Tensor],
+        even: Tensor | None = None,
     ) -> None:
         dtype = scalar_dtype(device)
         self.scale, self.sums = scalar_on(device, scale), memory.zeros((count,), dtype, device)
@@ -42,10 +45,11 @@ class Shares:
         if history is None or not max_norm:
             self.limits = torch.zeros_like(self.sums)  # which the kernels take for no limit
             return
-        known = history.to(dtype).clamp(min=0)
-        known_total, tensors = total(torch.stack([known, (history >= 0).to(dtype)], dim=1))
-        self._has_history, self._history, even = known_total > 0, known / known_total, 1 / tensors.clamp(min=1)
-        shares = torch.where(self._has_history, (1 - _EVEN_PART) * self._history + _EVEN_PART * even, even)
+        known = self._history = history.to(dtype).clamp(min=0)
+        has_history = known.sum() > 0
+        if even is None:
+            known, even = known / known.sum(), 1 / (history >= 0).to(dtype).sum().clamp(min=1)
+        shares = torch.where(has_history, (1 - _EVEN_PART) * known + _EVEN_PART * even, even)
         self.limits = shares.sqrt() * max_norm
 
     def include(self, sums: Tensor) -> Correction:
@@ -57,10 +61,9 @@ class Shares:
 
     def conclude(self) -> tuple[StepResult, Tensor | None]:
         """The result, and the next `history`, which stays as it was unless the step was finite."""
-        total = self._total(self.sums)
-        result = decide(self.sums, self.scale, 0, total)
         if not self._clips:
-            return result, None
-        seen = self.sums / total
-        blended = torch.where(self._has_history, _MEMORY * self._history + (1 - _MEMORY) * seen, seen)
-        return result, torch.where(result.skipped | (total == 0), self._history.nan_to_num(), blended)
+            return decide(self.sums, self.scale, 0, self._total(self.sums)), None
+        total, known_total = self._total(torch.stack([self.sums, self._history], dim=1))
+        result, seen = decide(self.sums, self.scale, 0, total), self.sums / total
+        blended = torch.where(known_total > 0, _MEMORY * self._history / known_total + (1 - _MEMORY) * seen, seen)
+        return result, torch.where(result.skipped | (total == 0), self._history, blended)

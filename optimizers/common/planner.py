@@ -104,6 +104,7 @@ class Planner:
     def _make_slot(self, index: int, number: int, param: Tensor, recipe: Recipe, source: Tensor) -> Slot:
         optimizer, weight = self._optimizer, local_part(param)
         group, storage = optimizer.param_groups[number], self._storage(recipe, param, source)
+        optimizer._norm_ranks.check_mesh(number, param)
         first, *later = stages = self._stages(recipe, storage, weight.device)
         runtime = choose_runtime(group, stages, param, *([] if first.storage.gradient.scaled else [source]))
         settle_state(optimizer.state, optimizer.param_groups, index, param, group, recipe.rule, storage)

@@ -1,7 +1,8 @@
 """The `gradients` option: where gradients wait between backward and the step, if they wait at all."""
 
 from halfstep.optimizers.gradients.accumulate import Int8Gradients
-from halfstep.optimizers.gradients.plain import Fp32Gradients, NativeGradients
+from halfstep.optimizers.gradients.fp32 import Fp32Gradients
+from halfstep.optimizers.gradients.plain import NativeGradients
 from halfstep.optimizers.gradients.release import ReleasedGradients
 
 MODES = {mode.name: mode for mode in (NativeGradients, Fp32Gradients, Int8Gradients, ReleasedGradients)}

@@ -58,14 +58,14 @@ class Int8Gradients(HookedGradients):
         self.planner, self._adder = _ReadingPlanner(optimizer, self._buffers), _AddingPlanner(optimizer, self._buffers)
 
     def detach(self) -> None:
-        if not self._replaced and (self.bucket or any(buffer.batches for buffer in self._buffers.values())):
+        if not self._replaced and (self.buckets or any(buffer.batches for buffer in self._buffers.values())):
             raise RuntimeError(
                 "Gradients are waiting in 8 bits. Call step() or zero_grad() before changing `gradients`."
             )
         super().detach()
 
     def discard(self) -> None:
-        self.drop_bucket()
+        self.buckets.clear()
         if filled := [buffer for buffer in self._buffers.values() if buffer.batches]:
             torch._foreach_zero_([buffer.scales for buffer in filled])
         for buffer in filled:
@@ -78,8 +78,8 @@ class Int8Gradients(HookedGradients):
         lines, length = grid = _grid(param)
         return math.prod(CODED_GRADIENT.stored_shape(grid)) + 4 * lines * blocks_in(length)
 
-    def arrive(self, index: int) -> None:
-        if index in self.bucket:  # from the last batch
+    def arrive(self, param: Tensor, index: int) -> None:
+        if self.holds(param):  # from the last batch
             self.flush()
 
     def consume(self, grads: dict[int, Tensor]) -> None:

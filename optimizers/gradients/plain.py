@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from halfstep.errors import ConfigError
 from halfstep.ops.formats.gradients import plain_gradient
 from halfstep.ops.formats.moments import MomentFormat
 from halfstep.ops.rule import Hyper
@@ -99,42 +98,3 @@ class NativeGradients:
         sums = torch.zeros(count + 1, dtype=scalar_dtype(device), device=device)
         scale = 1.0 if settings.scale is None else settings.scale
         return decide(sums, scale, settings.max_norm or 0, self.total(sums[:count]))  # other ranks may have some
-
-
-class Fp32Gradients(NativeGradients):
-    """autograd adds each batch's gradient to an fp32 `.grad`."""
-
-    name = "fp32"
-
-    def __init__(self, optimizer: FusedOptimizer) -> None:
-        super().__init__(optimizer)
-        self._widened: dict[int, Tensor] = {}
-        if not hasattr(Tensor, "grad_dtype"):
-            raise ConfigError(
-                f"gradients='fp32' needs Tensor.grad_dtype, which torch {torch.__version__} lacks. Upgrade to torch "
-                "2.10 or later, or accumulate without bias with gradients='int8'."
-            )
-
-    def attach(self) -> None:
-        for param in parameters_of(self.optimizer.param_groups):
-            if (
-                not is_lazy(param)
-                and param.dtype in (torch.bfloat16, torch.float16)
-                and param.grad_dtype == param.dtype
-            ):
-                _set_grad_dtype(param, torch.float32)
-                self._widened[id(param)] = param
-
-    def detach(self) -> None:
-        for param in self._widened.values():
-            _set_grad_dtype(param, param.dtype)
-
-    def step(self, scale: float | Tensor | None) -> StepResult:
-        self.attach()
-        return super().step(scale)
-
-
-def _set_grad_dtype(param: Any, dtype: torch.dtype) -> None:
-    grad, param.grad = param.grad, None
-    param.grad_dtype = dtype
-    param.grad = None if grad is None else grad.to(dtype)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from halfstep.ops.errors import warn_once
 from halfstep.ops.step import phases
-from halfstep.ops.step.result import StepResult
+from halfstep.ops.step.result import StepResult, scalar_dtype
 from halfstep.ops.step.shares import Shares
 from halfstep.ops.tensors import memory
 from halfstep.ops.tensors.sharding import local_part
@@ -20,6 +19,7 @@ from halfstep.optimizers.common.naming import describe_parameter
 from halfstep.optimizers.common.parameters import is_trainable, parameters_of
 from halfstep.optimizers.gradients.hooks import HookedGradients, hooked
 from halfstep.optimizers.gradients.plain import Settings
+from halfstep.optimizers.state import weights
 
 if TYPE_CHECKING:
     from halfstep.optimizers.base import FusedOptimizer
@@ -54,10 +54,11 @@ def _withdraw_scale() -> None:
 class _OpenStep:
     """From the first gradient of a backward pass to `step()`."""
 
+    params: list[Tensor]
     settings: Settings
     shares: Shares | None
     sharers: dict[int, Tensor]  # the parameters that keep a share, by position
-    seen: set[int] = field(default_factory=set)
+    seen: set[int] = field(default_factory=set)  # ids of parameters
 
 
 class ReleasedGradients(HookedGradients):
@@ -66,7 +67,6 @@ class ReleasedGradients(HookedGradients):
     def __init__(self, optimizer: FusedOptimizer) -> None:
         super().__init__(optimizer)
         self._open: _OpenStep | None = None
-        self._owner = weakref.ref(optimizer)
 
     def detach(self) -> None:
         if self._open is not None and not self._replaced:
@@ -76,24 +76,28 @@ class ReleasedGradients(HookedGradients):
     def add_state(self, param: Tensor) -> None:
         if self.optimizer.max_grad_norm:
             state, device = self.optimizer.state[param], local_part(param).device
-            if not isinstance(state.get(SHARE_KEY), Tensor):
+            share = state.get(SHARE_KEY)
+            if not (isinstance(share, Tensor) and (share.device, share.dtype) == (device, torch.float32)):
                 state[SHARE_KEY] = memory.zeros((), torch.float32, device)
+                state[SHARE_KEY].add_(float(share or 0))
 
     def bytes_for(self, param: Tensor) -> int:
         return 0
 
-    def arrive(self, index: int) -> None:
+    def arrive(self, param: Tensor, index: int) -> None:
         self._open = self._open or self._begin(_loss_scale)
-        if index in self._open.seen:
+        if id(param) in self._open.seen:
             raise RuntimeError(
                 f"The {describe_parameter(self.optimizer.param_groups, index)} got a second gradient before step(), "
                 "but gradients='release' has already applied the first. To accumulate batches, use gradients='int8'. "
-                "For a weight that checkpointed blocks share, pass use_reentrant=False."
+                "For a weight that checkpointed blocks share, pass use_reentrant=False. After a batch that failed or "
+                "was dropped, call step() to finish it."
             )
-        self._open.seen.add(index)
+        self._open.seen.add(id(param))
 
     def consume(self, grads: dict[int, Tensor]) -> None:
         assert self._open is not None
+        self._check_unchanged(self._open)
         settings = self._open.settings
         selection, sources = self.planner.select(settings.recipes, grads)
         step = phases.Step(selection, sources, settings.hypers, shares=self._open.shares)
@@ -101,10 +105,12 @@ class ReleasedGradients(HookedGradients):
         step.run(phases.RELEASED)
 
     def step(self, scale: float | Tensor | None) -> StepResult:
+        weights.refuse_while_averaged(self.optimizer)
         with self.lock:
             try:
                 self.attach()
                 current = self._open = self._open or self._begin(scale)
+                self._check_unchanged(current)
                 self._compare(current.settings, scale)
                 self.take_leftovers()
                 self.flush()
@@ -112,7 +118,7 @@ class ReleasedGradients(HookedGradients):
             finally:
                 self._open = None
                 _withdraw_scale()  # in case backward has failed
-                self.drop_bucket()
+                self.buckets.clear()
 
     @torch.no_grad()
     def _begin(self, scale: float | Tensor | None) -> _OpenStep:
@@ -121,10 +127,10 @@ class ReleasedGradients(HookedGradients):
             # They may write a weight's own value back, which autograd would take for a change.
             with torch.autograd._unsafe_preserve_version_counter(tuple(filter(is_trainable, params))):
                 for callback in before_first_update:
-                    callback(self._owner())
+                    callback(self.owner())
         settings = self.optimizer._settings(scale)
         if scale is None and not settings.max_norm:
-            return _OpenStep(settings, None, {})
+            return _OpenStep(params, settings, None, {})
         device, history = self.device, None
         sharers = {index: param for index, param in enumerate(params) if settings.max_norm and is_trainable(param)}
         if settings.max_norm:
@@ -132,10 +138,28 @@ class ReleasedGradients(HookedGradients):
             states = {index: self.optimizer.state.get(param, {}) for index, param in sharers.items()}
             known = [states[i].get(SHARE_KEY, zero) if i in states else absent for i in range(len(params))]
             history = torch.stack([local_part(share).to(device) for share in known] or [absent])
-        shares = Shares(
-            max(len(params), 1), device, 1.0 if scale is None else scale, settings.max_norm, history, self.total
-        )
-        return _OpenStep(settings, shares, sharers)
+        divisor, even = 1.0 if scale is None else scale, self._even_shares(device)
+        shares = Shares(max(len(params), 1), device, divisor, settings.max_norm, history, self.total, even)
+        return _OpenStep(params, settings, shares, sharers)
+
+    def _even_shares(self, device: torch.device) -> Tensor | None:
+        """Where ranks hold different parameters, shares that sum to 1 over them all, found without asking them."""
+        groups, ranks = self.optimizer.param_groups, self.optimizer._norm_ranks
+        counts = list(map(ranks.count, range(len(groups))))
+        if max(counts) == 1:
+            return None
+        parts = []
+        for group, count in zip(groups, counts, strict=True):
+            sharers = len(groups) * count * max(sum(map(is_trainable, group["params"])), 1)
+            parts.append(torch.full((len(group["params"]),), 1 / sharers, dtype=scalar_dtype(device), device=device))
+        return torch.cat(parts)
+
+    def _check_unchanged(self, current: _OpenStep) -> None:
+        if list(map(id, current.params)) != list(map(id, parameters_of(self.optimizer.param_groups))):
+            raise RuntimeError(
+                "With gradients='release' a step begins in backward, so the optimizer's parameters cannot change "
+                "between backward() and step(). Add or remove them after step()."
+            )
 
     def _compare(self, used: Settings, scale: float | Tensor | None) -> None:
         """What `step()` is told comes too late for the weights that backward has updated."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 from halfstep.errors import ConfigError
 from halfstep.ops.copy import TensorCopier
 from halfstep.ops.meter import GradientMeter
-from halfstep.ops.step.result import StepResult
+from halfstep.ops.step.ranks import NormRanks
+from halfstep.ops.step.result import StepResult, scalar_on
 from halfstep.ops.tensors.sharding import local_part, placed_like
 from halfstep.optimizers.common.any_optimizer import average_moments, reset_moments, step_unless
 from halfstep.optimizers.common.callers import combined_scale, inside_zero, must_unscale, refuse_flat_shards
@@ -51,6 +52,8 @@ class MasterWeights(Optimizer):
     `flat=True` joins the masters of each group into one tensor. That suits only element-wise rules, and a missing
     gradient then counts as zero for the moments, though its weight is left alone.
     """
+
+    _norm_ranks = NormRanks()  # on the class, because pickles of release 0.1 lack it
 
     def __init__(
         self,
@@ -134,8 +137,7 @@ class MasterWeights(Optimizer):
         checked = scale is not None or bool(self.max_grad_norm)
         if checked:
             refuse_flat_shards(self.param_groups)
-        grads = [param.grad for param in parameters_of(self.param_groups)]
-        result = self._meter(grads, scale, self.max_grad_norm) if checked else StepResult.unmeasured(self._device)
+        result = self._measure(scale) if checked else StepResult.unmeasured(self._device)
         self.last_step = result
 
         active = [master for master in self._masters if any(param.grad is not None for param in master.params)]
@@ -147,6 +149,10 @@ class MasterWeights(Optimizer):
             self._write_weights(active)
             self._list_masters()
         return loss
+
+    def sum_norm_over(self, ranks: dist.ProcessGroup | None, groups: Iterable[int] | None = None) -> None:
+        """Says that these ranks hold different parameters. See `FusedOptimizer.sum_norm_over`."""
+        self._norm_ranks = self._norm_ranks.including(ranks, groups, len(self.param_groups))
 
     @torch.no_grad()
     def full_precision(self, param: Tensor) -> Tensor:
@@ -200,7 +206,7 @@ class MasterWeights(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync_options()
-        kept = ("flat", "max_grad_norm", "last_step", "optimizer", "_masters", "_backend_option")
+        kept = ("flat", "max_grad_norm", "last_step", "optimizer", "_masters", "_backend_option", "_norm_ranks")
         return {name: getattr(self, name) for name in ("defaults", "param_groups", *kept)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -269,6 +275,18 @@ class MasterWeights(Optimizer):
                 check_parameters(self.param_groups, {index: param})
         if any(master.weight.dtype in NARROW and not master.lazy for master in self._masters):
             raise RuntimeError("The model was cast to 16 bits after MasterWeights was built. Cast it first.")
+
+    def _measure(self, scale: float | Tensor | None) -> StepResult:
+        grads, ranks = [param.grad for param in parameters_of(self.param_groups)], self._norm_ranks
+        if not ranks:
+            return self._meter(grads, scale, self.max_grad_norm)
+        members = [(number, param) for number, group in enumerate(self.param_groups) for param in group["params"]]
+        for number, param in members:
+            ranks.check_mesh(number, param)
+        apart = frozenset(index for index, (number, _) in enumerate(members) if ranks.covers(number))
+        sizes = [len(group["params"]) for group in self.param_groups]
+        scale = scalar_on(self._device, 1.0 if scale is None else scale)  # the device of a rank without gradients
+        return self._meter(grads, scale, self.max_grad_norm, lambda sums: ranks.total(sums, sizes), apart)
 
     def _follow_edits(self, masters: list[Master]) -> None:
         for param, piece in copied_pieces(masters):

@@ -25,6 +25,7 @@ FORMATS = {
     "fp16_master": {"moments": "fp16", "weights": "master"},
     "int8_split8": {"moments": "int8", "weights": "split8"},
     "int8_native": {"moments": "int8", "weights": "native"},
+    "int4_averaged": {"moments": "int4", "weights": "split8", "ema_decay": 0.9},
     "masters": None,
 }
 
