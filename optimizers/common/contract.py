@@ -25,6 +25,7 @@ FORMATS: tuple[tuple[torch.dtype, dict[str, str]], ...] = (
     (torch.bfloat16, {"moments": "int8", "weights": "split8"}),
     (torch.bfloat16, {"moments": "bf16", "weights": "kahan"}),
     (torch.float16, {"moments": "fp32", "weights": "master", "rounding": "nearest"}),
+    (torch.bfloat16, {"moments": "int4", "weights": "split8"}),
 )
 # The mean error that a format may leave, as a share of the mean update.
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-3, "bf16": 1e-2, "int8": 3e-2, "int4": 0.4, "split8": 1e-3, "kahan": 1e-3}

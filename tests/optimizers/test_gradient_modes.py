@@ -70,7 +70,7 @@ class ShareReference(Reference):
 
 @pytest.mark.parametrize(
     ("name", "dtype", "options"),
-    [*(("AdamW", *case) for case in (*FORMATS, INT4)), ("LAMB", *FORMATS[2])],
+    [*(("AdamW", *case) for case in FORMATS), ("LAMB", *FORMATS[2])],
     ids=lambda value: "-".join(value.values()) if isinstance(value, dict) else str(value),
 )
 def test_release_without_clipping_equals_the_ordinary_step(name, dtype, options, backend):

@@ -12,7 +12,7 @@ from halfstep.optimizers.common.contract import FORMATS
 from reference import Reference, noise
 
 # The mean error that one step may add, as a share of lr.
-TOLERANCES = {"fp32": 2e-5, "fp16": 1e-3, "bf16": 5e-3, "int8": 2e-2}
+TOLERANCES = {"fp32": 2e-5, "fp16": 1e-3, "bf16": 5e-3, "int8": 2e-2, "int4": 0.15}
 LR = 0.05
 
 small_shapes = st.lists(st.integers(0, 7), max_size=4).map(tuple)

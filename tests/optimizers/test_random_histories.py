@@ -29,6 +29,9 @@ dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 members = st.lists(st.tuples(st.sampled_from([(), (0,), (5,), (3, 67)]), dtypes), min_size=1, max_size=3)
 
 
+MODES = ["native", "int8", "release", *["fp32"] * hasattr(torch.Tensor, "grad_dtype")]
+
+
 class History(RuleBasedStateMachine):
     """Each parameter has a name and a float64 twin of its own. Only the clipping and skipping join them."""
 
@@ -141,15 +144,88 @@ class History(RuleBasedStateMachine):
             torch.testing.assert_close(actual, twin.weights[0], rtol=0, atol=3e-6)
 
 
-@pytest.mark.parametrize("kind", ["AdamW", "MasterWeights"])
+class NarrowHistory(History):
+    """With 4-bit moments, and gradients that come from backward in a mode that changes.
+
+    After each step the twins take over the rounded moments, so the weights must still be exact.
+    """
+
+    def __init__(self, make, backend):
+        super().__init__(make, backend)
+        self.shares = {}
+
+    def new_group(self, members, lr):
+        return super().new_group([((33, 131) if len(shape) == 2 else shape, dtype) for shape, dtype in members], lr)
+
+    @rule(mode=st.sampled_from(MODES), seed=seeds)
+    def switch_mode(self, mode, seed):
+        self.optimizer.gradients = mode
+        self.step_on_all(seed)
+
+    @rule(seed=seeds, missing=st.integers(0, 511), scale=st.just(None), overflow=st.booleans())
+    def step(self, seed, missing, scale, overflow):
+        params = {name: param for name, param in self.params().items() if param.requires_grad}
+        grads = {  # of one size in each tensor, which 8 bits hold exactly
+            name: (1 + index) * noise(param.shape, seed + index).sign()
+            for index, (name, param) in enumerate(params.items())
+            if not missing >> index & 1
+        }
+        if overflow and (filled := [grad for grad in grads.values() if grad.numel()]):
+            filled[seed % len(filled)].view(-1)[-1] = math.inf
+        for name, grad in grads.items():
+            params[name].backward(grad.to(params[name]))
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        norms = {name: float(grad.double().norm()) for name, grad in grads.items()}
+        norm, released = math.hypot(*norms.values()), self.optimizer.gradients == "release"
+        assert bool(self.optimizer.last_step.skipped) == math.isinf(norm)
+        limits = self.advance_shares(params, norms, norm) if released else dict.fromkeys(params, MAX_NORM)
+        for name, grad in grads.items():
+            if math.isfinite(judged := norms[name] if released else norm):
+                self.twins[name].step([grad], scale=max(1, judged / limits[name]))
+        self.take_over_moments()
+
+    def advance_shares(self, names, norms, norm):
+        """Returns each tensor's limit in this step."""
+        total, limits = sum(self.shares.get(name, 0) for name in names), {}
+        for name in names:
+            known = self.shares.get(name, 0) / total if total else 1 / len(names)
+            limits[name] = MAX_NORM * math.sqrt(0.95 * known + 0.05 / len(names))
+            if 0 < norm < math.inf:
+                seen = (norms.get(name, 0) / norm) ** 2
+                self.shares[name] = 0.9 * known + 0.1 * seen if total else seen
+        return limits
+
+    def take_over_moments(self):
+        states = self.optimizer.export_state_dict()["state"]
+        for index, name in enumerate(self.params()):
+            for ours, key in ("m", "exp_avg"), ("v", "exp_avg_sq"):
+                if index in states and states[index][key].dim() == 2:
+                    held, exact = states[index][key].cpu().double(), self.twins[name].state[0][ours]
+                    assert (held - exact).abs().max() <= 0.3 * torch.as_tensor(exact).abs().max()
+                    self.twins[name].state[0][ours] = held
+
+    @rule(seed=seeds, how=st.sampled_from(["delete", "replace"]))
+    def edit_state(self, seed, how):
+        (param, twin), name = self.pick(seed), list(self.twins)[seed % len(self.twins)]
+        if how == "delete":
+            self.shares.pop(name, None)
+            super().edit_state(seed, how)
+        elif self.optimizer.state.get(param):
+            state = self.optimizer.export_state_dict()["state"][list(self.params()).index(name)]
+            self.optimizer.state[param]["exp_avg"] = state["exp_avg"] / 2
+            twin.state[0]["m"] /= 2
+
+
+@pytest.mark.parametrize("kind", ["AdamW", "MasterWeights", "int4"])
 def test_any_history_matches_float64(kind, backend):
     def make(groups):
         options = {"max_grad_norm": MAX_NORM, "backend": backend.option}
-        if kind == "AdamW":
-            return halfstep.AdamW(groups, **options)
+        if kind != "MasterWeights":
+            return halfstep.AdamW(groups, moments="int4" if kind == "int4" else "fp32", **options)
         return halfstep.MasterWeights(groups, torch.optim.AdamW, **options)
 
-    examples = 4 if backend.emulator else 20
+    examples, machine = 4 if backend.emulator else 20, NarrowHistory if kind == "int4" else History
     run_state_machine_as_test(
-        lambda: History(make, backend), settings=settings(max_examples=examples, stateful_step_count=25)
+        lambda: machine(make, backend), settings=settings(max_examples=examples, stateful_step_count=25)
     )
