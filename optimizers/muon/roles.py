@@ -56,7 +56,7 @@ def in_model(model: nn.Module) -> Iterator[tuple[str, Tensor, Group]]:
 
 def _output_layers(model: nn.Module, owners: dict[int, list[nn.Module]]) -> list[nn.Module]:
     """Those that the model declares, ties to an embedding or names so. Failing that, its last layer outside a block."""
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, _LAYERS)}
+    layers: dict[str, nn.Module] = {name: layer for name, layer in model.named_modules() if isinstance(layer, _LAYERS)}
     loose = {name: layer for name, layer in layers.items() if not _is_in_block(name.split("."))}
     getters = [module.get_output_embeddings for module in model.modules() if hasattr(module, "get_output_embeddings")]
     found = [layer for getter in getters if isinstance(layer := getter(), nn.Module)]  # type: ignore[operator]
