@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 METRICS = "metrics.jsonl"
+_LINE_ENDS = (b"\n", b"\r")
 
 
 def parse_row(line: bytes) -> dict[str, Any] | None:
@@ -23,10 +25,10 @@ def read_rows(path: Path) -> tuple[list[dict[str, Any]], list[int]]:
     """The rows, and the numbers of the lines that are neither a row, nor blank, nor cut off at the end."""
     rows, unreadable = [], []
     with path.open("rb") as stream:
-        for number, line in enumerate(stream, start=1):
+        for number, line in enumerate(_lines(stream), start=1):
             if (row := parse_row(line)) is not None:
                 rows.append(row)
-            elif line.endswith(b"\n") and line.decode("utf-8-sig", "replace").strip():
+            elif line.endswith(_LINE_ENDS) and line.decode("utf-8-sig", "replace").strip():
                 unreadable.append(number)
     return rows, unreadable
 
@@ -36,12 +38,16 @@ def drop_rows_after(path: Path, steps: int) -> None:
     path.touch()
     with path.open("rb+") as stream:
         kept, last = 0, b"\n"
-        for line in stream if steps else ():
+        for line in _lines(stream) if steps else ():
             row = parse_row(line)
-            if row["step"] > steps if row else not line.endswith(b"\n"):
+            if row["step"] > steps if row else not line.endswith(_LINE_ENDS):
                 break
             kept, last = kept + len(line), line
         stream.seek(kept)
         stream.truncate()
-        if not last.endswith(b"\n"):
+        if not last.endswith(_LINE_ENDS):
             stream.write(b"\n")
+
+
+def _lines(stream: Iterable[bytes]) -> Iterator[bytes]:
+    return (line for chunk in stream for line in chunk.splitlines(keepends=True))

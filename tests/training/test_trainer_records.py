@@ -63,6 +63,7 @@ def test_a_run_that_starts_over_sets_the_finished_one_aside(train):
     [
         ('{"step": 1}\n  \n{"step": 2}\n{"step": 3}\n', '{"step": 1}\n  \n{"step": 2}\n'),
         ('\ufeff{"step": 1}\r\nnote\r\n{"step": 2}', '\ufeff{"step": 1}\r\nnote\r\n{"step": 2}\n'),
+        ('{"step": 1}\r{"step": 3}\r', '{"step": 1}\r'),
         ('{"step": 1}\n{"ste', '{"step": 1}\n'),
     ],
 )
