@@ -13,12 +13,19 @@ from halfstep.ops.tensors.sharding import whole
 
 @dataclass(frozen=True)
 class StepResult:
-    """0-d tensors on the gradients' device. Each step makes new ones, so they are safe to keep."""
+    """What `last_step` holds: 0-d tensors on the gradients' device. No later step changes them.
 
-    grad_norm: Tensor | None  # after unscaling and before clipping; None if the step neither scaled nor clipped
+    Attributes:
+        grad_norm: After unscaling and before clipping. None if the step neither scaled nor clipped.
+        skipped: Whether an overflow kept the step from updating the weights, or under `release` some of them.
+        first_bad: The position of the first parameter whose gradient is not finite, or -1.
+        factor: What the gradients were multiplied by. Under `release` it leaves out each tensor's clipping.
+    """
+
+    grad_norm: Tensor | None
     skipped: Tensor
-    first_bad: Tensor  # the position of the first parameter whose gradient is not finite, or -1
-    factor: Tensor  # what the gradients were multiplied by
+    first_bad: Tensor
+    factor: Tensor
 
     @classmethod
     def unmeasured(cls, device: torch.device) -> StepResult:

@@ -11,6 +11,7 @@ from halfstep.integrations.full_precision import full_precision_state_dict, load
 from halfstep.integrations.groups import parameter_groups
 from halfstep.ops.errors import KernelError
 from halfstep.ops.rule import Moment, Rule
+from halfstep.ops.step.result import StepResult
 from halfstep.optimizers import (
     LAMB,
     SGD,
@@ -56,6 +57,7 @@ __all__ = [
     "ScalerConfig",
     "Schedule",
     "ScheduleConfig",
+    "StepResult",
     "Task",
     "TaskConfig",
     "build_optimizer",
