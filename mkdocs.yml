@@ -12,6 +12,7 @@ plugins:
         python:
           options:
             force_inspection: true
+            preload_modules: [halfstep.comm]
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             filters: ["!^_"]
             merge_init_into_class: true

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /optimizer: adamw
+  - override /precision: bf16
+
+optimizer: {moments: int8, weights: split8, gradients: release}
