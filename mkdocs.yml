@@ -3,6 +3,7 @@ site_dir: build/site
 theme: readthedocs
 strict: true
 # Some pages link to files of the repository, which the site does not hold. tests/test_manual.py checks every link.
+exclude_docs: '*.py'
 validation:
   links: {not_found: info, unrecognized_links: info}
 plugins:
@@ -12,7 +13,6 @@ plugins:
         python:
           options:
             force_inspection: true
-            preload_modules: [halfstep.comm]
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             filters: ["!^_"]
             merge_init_into_class: true

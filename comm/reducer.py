@@ -16,6 +16,7 @@ from halfstep.comm.wire import wire_dtype
 from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import is_sharded
 from halfstep.optimizers.common.parameters import gradient_dtype
+from halfstep.optimizers.gradients.hooks import hooked
 
 
 class GradReducer:
@@ -62,6 +63,12 @@ class GradReducer:
             self._compare_layouts(ranks)
         if not self._buckets:
             return
+        for mode in list(hooked):
+            if mode.takes_any(self._reduced):
+                raise ConfigError(
+                    f"GradReducer finds no gradients, because an optimizer with gradients={mode.name!r} takes them "
+                    "during backward. Shard the model with FSDP2, or use gradients='native'."
+                )
 
         # The first bucket also counts, for each parameter, the ranks that have its gradient.
         holders = self._buckets[0].tail

@@ -256,8 +256,10 @@ class FusedOptimizer(Optimizer):
         if not any("differentiable" in group for group in self.param_groups):
             del self.defaults["differentiable"]  # torch has just added it, and new groups would inherit it
         self.state = defaultdict(dict, self.state)
-        self._gradients, self._finder = NativeGradients(self), ParameterFinder()
-        self._use_gradients(state.get("_gradients", "native"))
+        # The name in a copy; nothing in a pickle of release 0.1; the mode itself if only the state was replaced.
+        if isinstance(name := vars(self).get("_gradients", "native"), str):
+            self._gradients, self._finder = NativeGradients(self), ParameterFinder()
+            self._use_gradients(name)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

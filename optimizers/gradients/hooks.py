@@ -27,8 +27,8 @@ from halfstep.optimizers.gradients.replicas import refuse_replicas
 if TYPE_CHECKING:
     from halfstep.optimizers.base import FusedOptimizer
 
-# A bucket is full at this share of the trained elements, so its gradients cost about 0.08 bytes for each.
-_BUCKETS = 24
+# A bucket is full at this share of the trained elements, so its gradients cost about 0.06 bytes for each.
+_BUCKETS = 32
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 1 << 17, 1 << 25
 
 hooked: weakref.WeakSet[HookedGradients] = weakref.WeakSet()

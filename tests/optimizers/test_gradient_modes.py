@@ -196,6 +196,8 @@ def test_what_needs_dot_grad_is_refused(mode):
         theirs.step(optimizer)
     with pytest.raises(halfstep.ConfigError, match="max_grad_norm"):
         halfstep.build_scaler("static").unscale_(optimizer)
+    with pytest.raises(halfstep.ConfigError, match="GradReducer finds no gradients"):
+        halfstep.GradReducer(model.parameters()).reduce(batches=2)
 
 
 def test_release_refuses_what_step_learns_too_late():
