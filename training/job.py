@@ -14,7 +14,7 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import halfstep.conf  # noqa: F401  (a launcher's worker needs the built-in task too)
@@ -74,7 +74,8 @@ def run_job(composed: DictConfig) -> float:
 
 def _honour_native_gradients(composed: DictConfig, overrides: list[str]) -> None:
     """`native` is also the default, so only the command line shows that someone wants it for many batches."""
-    if "optimizer.gradients=native" in (override.lstrip("+") for override in overrides):
+    typed: Any = OmegaConf.to_container(overrides, resolve=False)  # another override may hold an interpolation
+    if "optimizer.gradients=native" in (override.lstrip("+") for override in typed):
         with suppress(OmegaConfBaseException):  # parsing the config explains it
             optimization = composed.optimization
             if optimization.exact_accumulation is None and optimization.update_freq >= MANY_BATCHES:
