@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import random
+from collections.abc import Callable
 
 import torch
-from timing import Step
 from torch import Tensor
 
 Shapes = list[tuple[int, ...]]
@@ -50,7 +50,7 @@ def parameters(shapes: Shapes, dtype: torch.dtype, device: torch.device, channel
     return params
 
 
-def with_idle_tenth(step: Step, params: list[Tensor]) -> Step:
+def with_idle_tenth(step: Callable[[], object], params: list[Tensor]) -> Callable[[], object]:
     """At each step a different tenth of the parameters has no gradient, as in a mixture of experts."""
     pairs, draw = [(param, param.grad) for param in params], random.Random(0)
     tenths = itertools.cycle([draw.sample(pairs, len(pairs) // 10) for _ in range(500)])

@@ -98,7 +98,6 @@ struct UpdateRow {
   i64 group;
   i64 noise_seed;
   i64 noise_offset;
-  double gain;  // a constant factor of the gradient
   i64* step;
   const i64* grad_layout;
   const i64* weight_layout;

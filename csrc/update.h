@@ -64,7 +64,7 @@ HS_INLINE void prepare_entry(const PrepareArgs& args, i64 entry) {
   const i64 step = *row.step += args.counts;
   const double factor = args.factor ? args.factor[slot * args.per_slot] : 1;
   *prepared = {Rule(read<Hyper>(values), step), noise_key(row.noise_seed + args.noise_salt, step),
-               float(factor * row.gain), float(args.hyper[first + kLrWords]), false};
+               float(factor), float(args.hyper[first + kLrWords]), false};
 }
 
 // Where a block starts. Not every operand has one item for each element.

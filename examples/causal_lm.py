@@ -19,6 +19,8 @@ from omegaconf import MISSING
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import halfstep
+from halfstep.training.checkpoint.export import weights_of
+from halfstep.training.checkpoint.store import Checkpoint
 
 for client in "httpx", "httpx2":  # under Hydra, they would log every request to the Hub
     logging.getLogger(client).setLevel(logging.WARNING)
@@ -72,11 +74,10 @@ class CausalLM(halfstep.Task):
 
 
 def export(checkpoint_file: Path, output_dir: Path) -> None:
-    checkpoint = torch.load(checkpoint_file, mmap=True)
-    source = checkpoint["settings"]["task.model"]
+    checkpoint = Checkpoint(checkpoint_file)
+    source = checkpoint.contents["settings"]["task.model"]
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    model.load_state_dict(checkpoint["model"])
-    model.load_state_dict(checkpoint["full_precision"], strict=False)  # the low bits of 16-bit weights
+    model.load_state_dict(weights_of(checkpoint))  # with the low bits of 16-bit weights
     model.save_pretrained(output_dir)
     AutoTokenizer.from_pretrained(source).save_pretrained(output_dir)
 

@@ -227,8 +227,9 @@ class FusedOptimizer(Optimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads halfstep's state in any format, or that of torch, fairseq, Jukebox, AnyPrecision or apex.
+        """Loads halfstep's state in any format, or another library's.
 
+        Those are torch, bitsandbytes, torchao, fairseq, Jukebox, AnyPrecision and apex.
         The state is converted to this optimizer's formats. If `weights` differs, load the model first.
         """
         with load_hooks(self, state_dict) as state_dict:

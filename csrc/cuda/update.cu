@@ -75,12 +75,11 @@ HS_INLINE void run_whole_rounds(const UpdateArgs& args, const Chunk& chunk, u32 
     if (!Writes) continue;
     if (kScaledMoments) __syncwarp();  // every thread has read the old scale before one replaces it
     for_each_pack(registers, [&](auto n, auto& pack) {
-      if (n == kGrad) return;
-      pack.store_words(data[n] + u64(pack_number) * pack.kSize, 0);
-      if constexpr (kHasScales<decltype(n)::value>) {
-        if (threadIdx.x % kThreadsPerBlock == 0)
-          global(scales[n])[pack_number / kThreadsPerBlock] = run.scales[n];
-      }
+      if (n != kGrad) pack.store_words(data[n] + u64(pack_number) * pack.kSize, 0);
+    });
+    for_each_moment([&](auto n, auto format) {
+      if (format.kScaled && threadIdx.x % kThreadsPerBlock == 0)
+        global(scales[kMoment0 + n])[pack_number / kThreadsPerBlock] = run.scales[kMoment0 + n];
     });
   }
 }

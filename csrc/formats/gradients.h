@@ -15,7 +15,8 @@ struct CodedGradient : SignedCodeMoment<8, true> {
     return code == float(kLost) ? lost : code * scale * abs(code);
   }
   static HS_INLINE void encode(At<GradientCode> to, Real x, float inverse, const Noise& noise) {
-    store_codes(to.as<i8>(), abs(x) <= kLargestFloat ? code_for(x, inverse, noise) : Ints{} + kLost);
+    // A moment forgets the small bias of a rough root, but a sum would keep it.
+    store_codes(to.as<i8>(), abs(x) <= kLargestFloat ? code_for<true>(x, inverse, noise) : Ints{} + kLost);
   }
 };
 

@@ -94,10 +94,12 @@ struct SignedCodeMoment : Codes<Width, true> {
     const Real code = Base::load_codes(from);
     return code * scale * abs(code);
   }
+  template <bool Fine = false>
   static HS_INLINE Ints code_for(Real x, float inverse, const Noise& noise) {
     // Taking u (1 - u) off before the root makes the decoded value unbiased, not merely the code.
     const Real u = Stochastic ? noise.for_values().uniform() : splat(0.5f);
-    const Real root = rough_sqrt(at_least(abs(x) * inverse + (u * u - u), 0x1p-60f));
+    const Real square = at_least(abs(x) * inverse + (u * u - u), 0x1p-60f);
+    const Real root = Fine ? fine_sqrt(square) : rough_sqrt(square);
     return signed_floor(at_most(root + u, Base::kTop), x);
   }
   static HS_INLINE void encode(At<typename Base::Stored> to, Real x, float inverse, const Noise& noise) {

@@ -80,7 +80,6 @@ class UpdateRow(Structure):
         ("group", c_int64),
         ("noise_seed", c_int64),
         ("noise_offset", c_int64),
-        ("gain", c_double),
         ("step", c_void_p),
         ("grad_layout", c_void_p),
         ("weight_layout", c_void_p),

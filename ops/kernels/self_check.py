@@ -162,7 +162,7 @@ def _scratch_slot(index: int, rule: Rule, storage: Storage, runtime: Runtime | N
     coded = storage.gradient.scaled
     grad, scales = storage.gradient.encode(_wave(grid if coded else shape, 1))
     slot = Slot(index, index % 2, _laid_out(weight, how, device), rule, storage, runtime, lambda: state, grid)
-    slot.noise_seed, slot.gain, slot.gradient_scales = index, 0.75, scales.to(device) if coded else None
+    slot.noise_seed, slot.gradient_scales = index, scales.to(device) if coded else None
     return slot, _laid_out(grad, "plain" if coded else how, device)
 
 

@@ -54,7 +54,6 @@ class SlotTables:
             group=slot.group,
             noise_seed=slot.noise_seed,
             noise_offset=slot.noise_offset,
-            gain=slot.gain,
             step=buffers["step"].data_ptr(),
             grad_layout=self.rows.layout_address(slot.walked(source)),
             weight_layout=0 if slot.has_output else self.rows.layout_address(weight),

@@ -101,7 +101,6 @@ class _TensorStep:
         for piece in pieces_of(*self.slot.grid, self.weight.device):
             grad = _decoded(self.storage.gradient, piece, self.grad, self.slot.gradient_scales).to(dtype)
             grad = grad if self.factor is None else grad * self.factor
-            grad = grad if self.slot.gain == 1 else grad * self.slot.gain
             if self.slot.has_output:
                 value = torch.zeros_like(grad)
             else:

@@ -50,7 +50,6 @@ class Slot:
     order: tuple[int, ...] | None = None  # in which to walk the dimensions, if not as they are
     noise_seed: int = 0
     noise_offset: int = 0
-    gain: float = 1.0  # a constant factor of the gradient
     gradient_scales: Tensor | None = None  # where the gradient is held in 8 bits
     then: Slot | None = None  # the second stage of a `TwoStageRule`
 

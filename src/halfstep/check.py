@@ -226,7 +226,11 @@ def _layouts(seed: int, device: torch.device, dtype: torch.dtype) -> list[Tensor
 def _describe(device: torch.device) -> str:
     kind = backends.runtime_for(device).kind
     if device.type == "cpu":
-        return f"{kind}, {' '.join(find_compiler())}"
+        try:
+            return f"{kind}, {' '.join(find_compiler())}"
+        except KernelError:
+            backends.runtime_for(device).kernel(LISTS, "measure")  # raises unless the cache has it
+            return f"{kind}, from the cache"
     major, minor = torch.cuda.get_device_capability(device)
     driver = nvrtc.call("driver", "cuDriverGetVersion")
     versions = f"driver API {driver // 1000}.{driver % 1000 // 10}, NVRTC {_nvrtc_version()}"

@@ -26,11 +26,13 @@ def test_no_kernel_spills_or_uses_local_memory(architecture, capsys):
 
 
 def test_the_updates_main_loop_moves_128_bits_at_a_time():
-    # Loads that follow one another without a branch, for fp32 and for each other set of formats.
-    for (label, program), loads in zip(list(check.sample_programs())[1:6], (4, 5, 2, 5, 8), strict=True):
+    # Wide loads and stores that follow one another without a branch, for fp32 and for each other set of formats.
+    # Beside fp32 moments a thread takes four elements, so its 16-bit operands move 64 bits at a time.
+    counts = (4, 3), (5, 4), (2, 1), (5, 4), (3, 3)
+    for (label, program), (loads, stores) in zip(list(check.sample_programs())[1:6], counts, strict=True):
         (update,) = (report for report in inspect_program(program, "sm_90") if report.name == "update")
         blocks = re.split(r"\bbra\b|\$L__BB\d+_\d+:", update.ptx)
-        for access, expected in ("ld", loads), ("st", loads - 1):
+        for access, expected in ("ld", loads), ("st", stores):
             wide = rf"{access}\.global(?:\.nc)?\.(?:v4\.[ufb]32|v2\.[ufb]64)"
             assert max(len(re.findall(wide, block)) for block in blocks) == expected, label
 

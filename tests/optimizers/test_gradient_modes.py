@@ -325,3 +325,12 @@ def test_bytes_per_param_counts_the_gradients(mode, expected):
 def test_an_unknown_mode_is_refused():
     with pytest.raises(halfstep.ConfigError, match="Did you mean 'release'"):
         halfstep.AdamW([torch.zeros(1, requires_grad=True)], gradients="released")
+
+
+def test_int8_sums_many_equal_gradients_without_drift(backend):
+    param = backend.param(torch.ones(128))
+    optimizer = halfstep.AdamW([param], gradients="int8", backend=backend.option)
+    for _ in range(100):
+        (param * 0.7).sum().backward()
+    optimizer.step(scale=100.0)
+    assert optimizer.last_step.grad_norm.item() == pytest.approx(0.7 * math.sqrt(128), rel=1e-3)
