@@ -13,6 +13,7 @@ plugins:
         python:
           options:
             force_inspection: true
+            extensions: [docs/include_comm.py]
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             filters: ["!^_"]
             merge_init_into_class: true

@@ -47,7 +47,7 @@ def draw(rows: list[Row], path: Path) -> None:
         axes.plot([row.bytes] * len(row.gaps), row.gaps, **style, markersize=5)
         label = row.setting.replace(", ", ",\n")
         axes.annotate(label, (row.bytes, max(row.gaps)), (0, 6), textcoords="offset points", ha="center", fontsize=8)
-    # The stalled run is a hundred times as far off as the others.
+    # The stalled run is many times as far off as the others.
     axes.set_yscale("symlog", linthresh=1, linscale=2)
     ticks = [-0.5, 0, 0.5, 1, 3, 10]
     axes.set_yticks(ticks, [f"{tick:+g}%" for tick in ticks])
