@@ -8,15 +8,20 @@
 #define HS_ROLLED _Pragma("unroll 1")
 // A thread's elements stay in registers only if the loops over them are unrolled.
 #define HS_UNROLL_RUN HS_UNROLL
+#define HS_FLATTEN
+#elif defined(__SANITIZE_ADDRESS__) || defined(HS_EMULATED)
+// With every access checked, inlined and unrolled kernels take three times as long to compile.
+#define HS_INLINE inline
+#define HS_UNROLL
+#define HS_ROLLED
+#define HS_UNROLL_RUN
+#define HS_FLATTEN
 #else
 #define HS_INLINE inline __attribute__((always_inline))
-#ifdef __SANITIZE_ADDRESS__
-#define HS_UNROLL  // with every access checked, unrolled kernels take several times as long to compile
-#else
 #define HS_UNROLL _Pragma("GCC unroll 8")
-#endif
 #define HS_ROLLED _Pragma("GCC unroll 1")
 #define HS_UNROLL_RUN _Pragma("GCC unroll 2")
+#define HS_FLATTEN __attribute__((flatten))
 #endif
 
 namespace halfstep {

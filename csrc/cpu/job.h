@@ -21,7 +21,7 @@ struct Job {
       name##_item(*static_cast<const Args*>(job->args), item);                                        \
     }                                                                                                 \
   }                                                                                                   \
-  __attribute__((flatten)) static void name##_item(const Args& args, i64 item)
+  HS_FLATTEN static void name##_item(const Args& args, i64 item)
 
 // Short and strided blocks go through a contiguous, zero-padded copy.
 template <class T>

@@ -3,6 +3,7 @@
 
 #include "scheduler.h"
 
+#define HS_EMULATED
 #define __global__ __attribute__((visibility("default")))
 #define __launch_bounds__(...)
 #define __grid_constant__
