@@ -25,12 +25,14 @@ def test_it_reports_each_backend(capsys):
     assert lines[5].startswith("cuda")
 
 
-def test_it_fails_on_a_wrong_result_and_says_why_a_backend_is_missing(no_gpu, monkeypatch, capsys):
+def test_it_fails_on_a_wrong_result_and_says_why_a_backend_is_missing(no_gpu, monkeypatch, capsys, tmp_path):
     def wrong(*_, **__):
         raise AssertionError("the update is off")
 
     monkeypatch.setattr(check, "check_optimizer", wrong)
     monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path / "empty"))  # a filled cache would do without a compiler
+    monkeypatch.setattr(check.backends, "_cpu_runtime", check.backends.CpuRuntime)
     assert check.main([]) == 1
     report = capsys.readouterr().out
     assert "portable: FAILED. the update is off" in report and "cpu: unavailable. No C++ compiler" in report
