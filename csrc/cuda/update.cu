@@ -17,7 +17,11 @@ template <int N = kOperands>
 constexpr int kPackBits = kLength * kBits<OperandType<N - 1>> + kPackBits<N - 1>;
 template <>
 constexpr int kPackBits<0> = 0;
+#if __CUDA_ARCH__ >= 1000
+constexpr int kResidentBlocks = 2;  // the same kernels need more registers from sm_100 on
+#else
 constexpr int kResidentBlocks = kPackBits<> > 640 || kMoments == 3 || kBits<Average::Stored> ? 2 : 3;
+#endif
 
 template <int N>
 using OperandPack = Pack<OperandType<N>, stored_count<OperandType<N>>(kLength)>;
