@@ -123,8 +123,6 @@ constexpr u32 kWholeWarp = 0xffffffff;
 // Elements per thread: 16 bytes of a 16-bit operand.
 constexpr int kPackSize = 8;
 
-HS_INLINE bool any_in_warp(bool x) { return __any_sync(kWholeWarp, x); }
-
 // The largest of a block's values, given each thread's largest. The whole warp must call it.
 HS_INLINE u32 block_max(u32 x) {
   HS_UNROLL

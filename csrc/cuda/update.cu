@@ -97,8 +97,9 @@ HS_INLINE void run_other_rounds(const UpdateArgs& args, const Chunk& chunk, int 
   for (int round = first_round; round < int(args.chunk_blocks) / kBlocksPerRound; ++round) {
     const i64 block = chunk.first_block(args) + round * kBlocksPerRound + threadIdx.x / kThreadsPerBlock;
     Place place;
-    const int count = pack_count<kLength>(locate(row, block, place) - within);
-    if (!any_in_warp(count > 0)) return;
+    const int length = locate(row, block, place), count = pack_count<kLength>(length - within);
+    static_assert(2 * kThreadsPerBlock >= kWarpSize, "a warp has at most two blocks");
+    if (length + __shfl_xor_sync(kWholeWarp, length, kWarpSize / 2) == 0) return;
 
     Registers<> registers;
     Run run = {};

@@ -24,7 +24,8 @@ struct StepBound {
   // `gain` is how much more than 1 - beta1 a gradient weighs in m.
   HS_INLINE void set(double beta1, double beta2, i64 step, double gain = 1) {
     // In units of lr. Exact Adam answers one lone gradient with a step of (1 - beta1) / sqrt(1 - beta2).
-    const double lone = 1.25 * (1 - beta1) / sqrt(1 - beta2), largest = gain * (lone > 4.9 ? lone : 4.9);
+    const double lone = 1.25 * (1 - beta1) / sqrt(1 - beta2),
+                 largest = gain * (float(lone) > 4.9f ? lone : 4.9);
     largest_ratio = largest * (1 - power(beta1, step)) / sqrt(1 - power(beta2, step));
     // What is held back fades as fast as the root can. Any slower, and it might never be used up.
     deferral = beta1 > 0 && sqrt(beta2) > beta1 ? sqrt(beta2) / beta1 - 1 : 0;

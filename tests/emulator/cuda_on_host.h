@@ -31,11 +31,6 @@ T __shfl_xor_sync(unsigned, T value, int distance) {
   return value;
 }
 
-inline bool __any_sync(unsigned mask, bool value) {
-  for (int distance = 16; distance > 0; distance /= 2) value |= __shfl_xor_sync(mask, value, distance);
-  return value;
-}
-
 inline double __dsqrt_rn(double x) { return __builtin_sqrt(x); }
 extern "C" float sqrtf(float x), fabsf(float x), copysignf(float size, float sign), fmaxf(float a, float b),
     fminf(float a, float b);

@@ -23,6 +23,8 @@ def guarded(shape, dtype, device="cpu"):
 
 
 def check_guards(culprit):
+    """Reports every damaged buffer at once, so that the next culprit is not blamed for one of them."""
+    damaged = []
     for start, (reference, size) in list(_live.items()):
         storage = reference()
         if storage is None or storage.data_ptr() != start:
@@ -31,4 +33,5 @@ def check_guards(culprit):
             not ctypes.string_at(start, len(GUARD)) == ctypes.string_at(start + len(GUARD) + size, len(GUARD)) == GUARD
         ):
             del _live[start]
-            raise AssertionError(f"{culprit} wrote outside a buffer of {size} bytes")
+            damaged.append(size)
+    assert not damaged, f"{culprit} wrote outside a buffer of {' and of '.join(map(str, damaged))} bytes"
