@@ -163,8 +163,10 @@ class FusedOptimizer(Optimizer):
         names = set()
         for _, param, group, recipe in self._trained():
             storage = recipe.storage_for(param, self._gradients.format_for(param))
-            runtime = choose_runtime(group, stages_of(recipe.rule, storage, local_part(param).device), param)
-            names.add("portable" if runtime is None else runtime.name)
+            update = stages_of(recipe.rule, storage, local_part(param).device)
+            for stages in filter(None, (update, self._gradients.stages_in_backward(param))):
+                runtime = choose_runtime(group, stages, param)
+                names.add("portable" if runtime is None else runtime.name)
         return "+".join(sorted(names))
 
     def prepare(self) -> str:

@@ -1,6 +1,7 @@
 """The `backend` fixture runs a test on every backend. A kernel backend asks for "fused", so it cannot fall back."""
 
 import functools
+import gc
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 KERNELS = ["cpu", EMULATED, ON_GPU]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection of garbage would walk through all that torch has imported
 
 
 @dataclass(frozen=True)

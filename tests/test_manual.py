@@ -1,11 +1,11 @@
 """The manual's Python samples run, and its links lead somewhere."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from forking import run_script
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,8 +19,8 @@ def samples_of(page):
 def test_a_pages_samples_run_in_order(page, tmp_path):
     script = tmp_path / "samples.py"
     script.write_text("\n".join(samples_of(page)), encoding="utf-8")
-    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=240)
-    assert result.returncode == 0 and "portable backend" not in result.stderr, result.stderr
+    code, errors = run_script(script, timeout=240)
+    assert code == 0 and "portable backend" not in errors, errors
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -40,6 +40,10 @@ def _add(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Ten
 ACCUMULATE = Rule((Moment(CODED_GRADIENT.key),), (), _add, '#include "rules/accumulate.h"', "Accumulate")
 
 
+def adding_stage(gradient: MomentFormat) -> Stage:
+    return Stage(ACCUMULATE, Storage(gradient, Output(None), (CODED_GRADIENT,)))
+
+
 @dataclass
 class _Buffer:
     param: Tensor
@@ -70,6 +74,9 @@ class Int8Gradients(HookedGradients):
             torch._foreach_zero_([buffer.scales for buffer in filled])
         for buffer in filled:
             buffer.batches = 0
+
+    def stages_in_backward(self, param: Tensor) -> list[Stage]:
+        return [adding_stage(super().format_for(param))]
 
     def format_for(self, param: Tensor) -> MomentFormat:
         return CODED_GRADIENT
@@ -138,7 +145,7 @@ class _AddingPlanner(_BufferPlanner):
         return [slot.state() for slot in kind.slots]
 
     def _stages(self, recipe: Recipe, storage: Storage, device: torch.device) -> list[Stage]:
-        return [Stage(ACCUMULATE, Storage(storage.gradient, Output(None), (CODED_GRADIENT,)))]
+        return [adding_stage(storage.gradient)]
 
     def _make_slot(self, index: int, number: int, param: Tensor, recipe: Recipe, source: Tensor) -> Slot:
         slot, buffers = super()._make_slot(index, number, param, recipe, source), self._buffers

@@ -17,6 +17,7 @@ from halfstep.ops.formats.moments import MomentFormat
 from halfstep.ops.rule import Hyper
 from halfstep.ops.step import phases
 from halfstep.ops.step.result import StepResult, decide, scalar_dtype
+from halfstep.ops.step.slot import Stage
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.common.parameters import gradient_dtype, parameters_of
 from halfstep.optimizers.common.planner import Planner
@@ -59,6 +60,10 @@ class NativeGradients:
 
     def add_state(self, param: Tensor) -> None:
         """Makes the state that this mode keeps."""
+
+    def stages_in_backward(self, param: Tensor) -> list[Stage]:
+        """The kernels that this mode needs beside those of the update."""
+        return []
 
     def format_for(self, param: Tensor) -> MomentFormat:
         return plain_gradient(gradient_dtype(param))

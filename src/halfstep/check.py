@@ -18,8 +18,6 @@ from halfstep.errors import ConfigError
 from halfstep.ops import backends
 from halfstep.ops.errors import KernelError
 from halfstep.ops.formats.gradients import CODED_GRADIENT, plain_gradient
-from halfstep.ops.formats.storage import Storage
-from halfstep.ops.formats.weights import Output
 from halfstep.ops.runtimes import nvrtc
 from halfstep.ops.runtimes.cache import cache_folder
 from halfstep.ops.runtimes.compiler import find_compiler
@@ -28,7 +26,7 @@ from halfstep.ops.runtimes.sources import LISTS, Program, update_program
 from halfstep.ops.step.slot import stages_of
 from halfstep.optimizers import LAMB, SGD, AdamW, FairseqAdam, JukeboxAdam, Lion, Muon
 from halfstep.optimizers.common.contract import FORMATS, check_optimizer
-from halfstep.optimizers.gradients.accumulate import ACCUMULATE
+from halfstep.optimizers.gradients.accumulate import adding_stage
 
 _CPU = torch.device("cpu")
 _DEVICE_FILES = Path("/dev")
@@ -96,8 +94,8 @@ def sample_programs() -> Iterator[tuple[str, Program]]:
         for number, stage in enumerate(stages_of(recipe.rule, storage, _CPU)):
             yield _label(case) + ", second stage" * number, update_program(*stage)
     for dtype in torch.bfloat16, torch.float32:
-        storage = Storage(plain_gradient(dtype), Output(None), (CODED_GRADIENT,))
-        yield f"adding {str(dtype).removeprefix('torch.')} to int8 gradients", update_program(ACCUMULATE, storage)
+        stage = adding_stage(plain_gradient(dtype))
+        yield f"adding {str(dtype).removeprefix('torch.')} to int8 gradients", update_program(*stage)
 
 
 def _compile_for(architecture: str) -> bool:

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import multiprocessing
 import os
 import sys
 import tempfile
@@ -16,15 +15,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from forking import CONTEXT
+
 TIMEOUT_SECONDS = 240
-# Forked from a server that has done the slow imports, a rank starts in milliseconds.
-_PRELOADED = [
-    "halfstep",
-    "pytest",
-    "torch._dynamo",
-    "torch.distributed.checkpoint.state_dict",
-    "torch.distributed.optim",
-]
 
 
 def on_ranks(*counts):
@@ -42,11 +35,9 @@ def on_ranks(*counts):
 
 
 def run_ranks(count, body, **arguments):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
     with tempfile.TemporaryDirectory() as folder:
         job = (count, Path(folder), dict(os.environ), body.__module__, body.__name__, arguments)
-        processes = [context.Process(target=_rank_main, args=(rank, *job)) for rank in range(count)]
+        processes = [CONTEXT.Process(target=_rank_main, args=(rank, *job)) for rank in range(count)]
         for process in processes:
             process.start()
         deadline = time.monotonic() + TIMEOUT_SECONDS

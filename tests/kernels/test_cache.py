@@ -154,6 +154,17 @@ def test_a_copied_cache_runs_the_kernels_where_no_compiler_is_installed(folder, 
     assert subprocess.check_output(command, text=True, env=environment) == "0.5\n"
 
 
+@pytest.mark.parametrize("gradients", ["int8", "release"])
+def test_prepare_compiles_all_that_backward_and_step_need(gradients, folder):
+    param = noise((64, 128), 0, torch.bfloat16).requires_grad_()
+    optimizer = halfstep.AdamW([param], gradients=gradients, max_grad_norm=1.0, backend="fused")
+    assert optimizer.prepare() == "cpu"
+    compiled = set(folder.glob("*.so"))
+    param.sum().backward()
+    optimizer.step()
+    assert optimizer.state[param]["step"] == 1 and set(folder.glob("*.so")) == compiled
+
+
 @pytest.mark.integration
 def test_eight_processes_share_a_cold_cache(folder):
     command = [sys.executable, "-W", "error::RuntimeWarning", "-c", STEP]

@@ -16,7 +16,7 @@ from halfstep.ops.kernels import self_check
 from halfstep.ops.runtimes import nvrtc, sources
 from reference import Reference, assert_matches, noise, take_steps
 
-STAGED_LOAD = "if constexpr (Length <= kPackSize) {"
+STAGED_LOAD = "Pack{}.give(staging());"
 # The shift is the PTX that the loop compiled to in release 0.1. Whether C++ gives that PTX depends on the code around
 # the loop. The fault also needs `words` to start undefined, though none of its first bits reaches the result.
 SHIFTING_LOAD = """

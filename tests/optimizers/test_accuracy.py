@@ -15,7 +15,7 @@ mean_update_errors = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks"
     "backend",
     [
         "cpu",
-        pytest.param("portable", marks=pytest.mark.integration),
+        pytest.param("portable", marks=pytest.mark.huge),
         pytest.param("emulated", marks=[pytest.mark.huge, pytest.mark.timeout(1200)]),
         ON_GPU,
     ],

@@ -1,6 +1,5 @@
-"""Real processes and real signals. Children fork from a server that has imported torch, to start quickly."""
+"""Real processes and real signals."""
 
-import multiprocessing
 import os
 import random
 import signal
@@ -9,6 +8,8 @@ import time
 import pytest
 from killable_runs import train_in_child
 from trainer_runs import Results, arguments_for, assert_same_state
+
+from forking import CONTEXT
 
 pytestmark = pytest.mark.integration
 
@@ -28,13 +29,11 @@ SETTINGS = (
 
 @pytest.fixture
 def start():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["halfstep.training.cli", "torch._dynamo"])
     children = []
 
     def start_child(folder, cache, *settings, **options):
         arguments = arguments_for(folder, *SETTINGS, *settings)
-        children.append(context.Process(target=train_in_child, args=(arguments, cache), kwargs=options))
+        children.append(CONTEXT.Process(target=train_in_child, args=(arguments, cache), kwargs=options))
         children[-1].start()
         return children[-1]
 
