@@ -15,12 +15,15 @@
 #define HS_UNROLL
 #define HS_ROLLED
 #define HS_UNROLL_RUN
+#define HS_UNROLL_BY(count)
 #define HS_FLATTEN
 #else
 #define HS_INLINE inline __attribute__((always_inline))
 #define HS_UNROLL _Pragma("GCC unroll 8")
 #define HS_ROLLED _Pragma("GCC unroll 1")
 #define HS_UNROLL_RUN _Pragma("GCC unroll 2")
+#define HS_PRAGMA(text) _Pragma(#text)
+#define HS_UNROLL_BY(count) HS_PRAGMA(GCC unroll count)
 #define HS_FLATTEN __attribute__((flatten))
 #endif
 

@@ -17,10 +17,14 @@ constexpr bool kAllAre<T, 0> = true;
 
 HS_INLINE bool lanes_alternate() { return kLanes == 8 && kAllAre<bf16>; }
 
+// With narrow moments, a whole block unrolled is too much for the cache of decoded instructions, which two
+// hardware threads share.
+constexpr int kUnrolledGroups = kGroup == 1 ? 2 : kBits<Moment0::Stored> % 32 == 0 ? kVectors / kGroup : 1;
+
 // Calls body(its group, its number in the group, its number in the block) for each vector.
 template <class Body>
 HS_INLINE void for_each_vector(const Run& block, Body&& body) {
-  HS_UNROLL_GROUPS
+  HS_UNROLL_BY(kUnrolledGroups)
   for (i64 first = 0; first < kVectors; first += kGroup) {
     Bits held[kOperands][kGroup];
     Run group = {};

@@ -43,10 +43,8 @@ HS_INLINE double lane_sum(Real x) {
 // A group is consecutive vectors whose stores are joined. All of them must be stored, and in order.
 #ifdef HS_AVX2
 constexpr int kGroup = 4;
-#define HS_UNROLL_GROUPS HS_UNROLL
 #else
 constexpr int kGroup = 1;
-#define HS_UNROLL_GROUPS HS_UNROLL_RUN
 #endif
 
 template <class T>
