@@ -5,7 +5,6 @@ With that release installed, and not the working tree:
     python tests/released/make_fixtures.py tests/data/released_0.1
 """
 
-import json
 import os
 import pickle
 import shutil
@@ -48,12 +47,7 @@ def main(target):
     from gloo_ranks import run_ranks
 
     target.mkdir()
-    parts = interface.modules, interface.signatures, interface.config_keys, interface.flags
-    sections = [
-        f'"{part.__name__}": ' + json.dumps(part()).replace('], "', '],\n  "').replace('}, "', '},\n  "')
-        for part in parts
-    ]
-    (target / "interface.json").write_text("{" + ",\n".join(sections) + "}\n")
+    interface.write(target / "interface.json")
     with tempfile.TemporaryDirectory() as folder:
         run_ranks(2, save_on_two_ranks, folder=folder)
         os.chdir(folder)

@@ -1,9 +1,11 @@
 """Describes what programs rely on: modules, signatures, config keys and flags."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import io
+import json
 import re
 from pathlib import Path
 
@@ -16,7 +18,11 @@ import halfstep.training.cli
 
 PUBLIC_MODULES = ["halfstep", "halfstep.optimizers", "halfstep.scalers"]
 CONFIG_GROUPS = ["task", "optimizer", "scaler", "lr_scheduler", "comm", "precision"]
-COMMANDS = {"halfstep-check": "halfstep.optimizers.check", "halfstep-report": "halfstep.training.report"}
+COMMANDS = {
+    "halfstep-check": "halfstep.optimizers.check",
+    "halfstep-export": "halfstep.training.checkpoint.export",
+    "halfstep-report": "halfstep.training.report",
+}
 
 
 def modules():
@@ -51,6 +57,7 @@ def _parameters(value):
     return [*texts, "*", *(str(parameter) for parameter in bare if parameter.kind >= parameter.KEYWORD_ONLY)]
 
 
+@functools.cache
 def config_keys():
     """The defaults of a plain run under "", and under each choice such as "optimizer=lamb" those of its group."""
     with initialize_config_module("halfstep.conf", version_base=None):
@@ -76,3 +83,11 @@ def flags():
             importlib.import_module(module).main(["--help"])
         found[command] = sorted(set(re.findall(r"--[a-z][a-z-]+", text.getvalue())))
     return found
+
+
+def write(path):
+    sections = [
+        f'"{part.__name__}": ' + json.dumps(part()).replace('], "', '],\n  "').replace('}, "', '},\n  "')
+        for part in (modules, signatures, config_keys, flags)
+    ]
+    path.write_text("{" + ",\n".join(sections) + "}\n")

@@ -2,28 +2,22 @@
 
 import json
 import pickle
-import tarfile
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from archives import DATA, unpacked
 from distributed.gloo_ranks import on_ranks
 from released_runs import AFTER, CHECKPOINTS, CHECKPOINTS_OF_TWO_RANKS, SETTINGS, Run, plain_objects
 
 import halfstep
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-ARCHIVE = Path(__file__).parents[1] / "data" / "released_0.1" / "saved.tar.xz"
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(folder)
-    return folder
+    return unpacked("released_0.1", tmp_path_factory)
 
 
 def unpickled(path):
@@ -97,7 +91,9 @@ def test_every_public_class_is_among_the_pickles(saved):
     for path in saved.glob("*.pickle"):
         with path.open("rb") as file:
             Recorder(file).load()
-    released = [name.split(".") for name in json.loads(ARCHIVE.with_name("interface.json").read_text())["signatures"]]
+    released = [
+        name.split(".") for name in json.loads((DATA / "released_0.1" / "interface.json").read_text())["signatures"]
+    ]
     public = [getattr(halfstep, parts[1]) for parts in released if len(parts) == 2]
     assert {value for value in public if isinstance(value, type)} <= found
 

@@ -1,0 +1,91 @@
+"""What the second release saved, in any way, opens whole and goes on. See make_second_fixtures.py."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from archives import unpacked
+from distributed.gloo_ranks import on_ranks
+from released_runs import plain_objects
+from second_release_runs import AFTER, SAVES, SETTINGS, SHARDED, Run, build_model
+
+import halfstep
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return unpacked("second_release", tmp_path_factory)
+
+
+def restored(path, name, layout, sharded=False):
+    if layout == "pickle":
+        return pickle.loads(path.read_bytes())
+    run = Run(name, key=100, sharded=sharded)
+    if layout == "state_dict":
+        state = torch.load(path, weights_only=True)
+    else:
+        if layout == "direct":
+            run.optimizer.prepare()
+        state = run.checkpoint(layout)
+        dcp.load(state, checkpoint_id=path)
+    run.restore(state, layout)
+    return run
+
+
+def assert_goes_on(run, name, expected_path):
+    expected = torch.load(expected_path, weights_only=True)
+    torch.testing.assert_close(run.contents(), expected["saved"], rtol=0, atol=0)
+    run.train(AFTER)
+    for key, averaged in ("weights", False), ("averages", True):
+        # Narrow moments draw their noise anew, so they are held to the release's own distance from fp32 moments.
+        exact, noise = expected[key]
+        moved, error = ((exact - other).abs().sum() for other in (expected["saved"][key], run.weights(averaged)))
+        rounding = 2e-3 if averaged else 0  # the release kept the average as an fp16 distance from the weight
+        assert error < 1.3 * noise + (SETTINGS[name].tolerance + rounding) * moved, key
+    assert run.scaler.get_scale() == expected["scale"]
+
+
+@pytest.mark.parametrize(("name", "layout"), SAVES)
+def test_a_saved_run_goes_on(saved, name, layout):
+    run = restored(saved / f"{name}-{layout}", name, layout)
+    assert run.optimizer.gradients == SETTINGS[name].options.get("gradients", "native")
+    assert_goes_on(run, name, saved / f"{name}.expected")
+
+
+@pytest.mark.parametrize("layout", ["state_dict", "pickle"])
+@pytest.mark.parametrize("name", ["int8", "int4", "release", "muon"])
+def test_what_is_saved_again_before_a_step_is_still_whole(saved, name, layout):
+    first, second = restored(saved / f"{name}-{layout}", name, layout), Run(name, key=200)
+    second.restore(copy.deepcopy(first.checkpoint("state_dict")), "state_dict")
+    for run in second, pickle.loads(pickle.dumps(first)):
+        assert_goes_on(run, name, saved / f"{name}.expected")
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_a_sharded_checkpoint_goes_on_without_shards(saved, name):
+    assert_goes_on(restored(saved / f"{name}-sharded-named", name, "named"), name, saved / f"{name}-sharded.expected")
+
+
+@on_ranks(2)
+def test_what_two_ranks_saved_goes_on(saved):
+    for name in SHARDED:
+        run = restored(saved / f"{name}-sharded-named", name, "named", sharded=True)
+        assert_goes_on(run, name, saved / f"{name}-sharded.expected")
+
+
+def test_pickled_configs_and_a_cast_model_load(saved):
+    old, new = pickle.loads((saved / "plain_objects").read_bytes()), plain_objects()
+    cast = build_model(SETTINGS["average"], 0)
+    torch.testing.assert_close(old.pop("cast model").state_dict(), cast.state_dict(), rtol=0, atol=0)
+    for name, value in old.items():
+        assert type(value) is type(new[name])
+        if name.startswith("optimizer="):
+            built = [
+                halfstep.build_optimizer(config, [torch.ones(2, 2, requires_grad=True)])
+                for config in (value, new[name])
+            ]
+            assert built[0].defaults == built[1].defaults and built[0].gradients == built[1].gradients == "native"
