@@ -38,7 +38,7 @@ HS_INLINE void for_each_operand(Body&& body) {
 struct Prepared {
   Rule rule;
   u32 noise_key;
-  float grad_factor, average_decay;
+  float grad_factor, average_coefficient;
   u32 skipped;
 };
 static_assert(sizeof(Rule) <= 120 && sizeof(Prepared) <= kPreparedBytes,
@@ -64,7 +64,7 @@ HS_INLINE void prepare_entry(const PrepareArgs& args, i64 entry) {
   const i64 step = *row.step += args.counts;
   const double factor = args.factor ? args.factor[slot * args.per_slot] : 1;
   *prepared = {Rule(read<Hyper>(values), step), noise_key(row.noise_seed + args.noise_salt, step),
-               float(factor), float(args.hyper[first + kLrWords]), false};
+               float(factor), Average::coefficient(args.hyper[first + kLrWords]), false};
 }
 
 // Where a block starts. Not every operand has one item for each element.

@@ -36,7 +36,7 @@ class Rule:
     """An element-wise update, written in torch ops and, for the kernels, in C++.
 
     `delta(h, step, weight, grad, moments)` replaces the items of the list `moments` and returns the change of the
-    weight. `h` has `lr` and the `hyperparameters`, read from the parameter group; `beta1` and `beta2` come from
+    weight. `h` has `lr` and the `hyperparameters`, read from the parameter group; `beta1` to `beta3` come from
     `betas`. `step` counts from 1.
 
     `source` defines the struct `cpp_type`, with a constructor from `(const Hyper& h, i64 step)` and the method

@@ -13,7 +13,16 @@ from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Hyper, Rule, bias_correction
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import adam_family as adam
-from halfstep.optimizers.common.keywords import Backend, Betas, Gradients, Moments, Rounding, Weights, describe_options
+from halfstep.optimizers.common.keywords import (
+    Backend,
+    Betas,
+    EmaStorage,
+    Gradients,
+    Moments,
+    Rounding,
+    Weights,
+    describe_options,
+)
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
 
@@ -57,6 +66,9 @@ class AdamW(FusedOptimizer):
         seed: int = 0,
         gradients: Gradients = "native",
         ema_decay: float | None = None,
+        ema_storage: EmaStorage = "fp32",
+        offload: bool = False,
+        offload_buffer_mb: float = 256,
         **unknown: Any,
     ) -> None:
         if differentiable:
@@ -73,6 +85,9 @@ class AdamW(FusedOptimizer):
             seed=seed,
             gradients=gradients,
             ema_decay=ema_decay,
+            ema_storage=ema_storage,
+            offload=offload,
+            offload_buffer_mb=offload_buffer_mb,
             **unknown,
         )
 

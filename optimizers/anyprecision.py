@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,8 +12,17 @@ from halfstep.ops.rule import Rule
 from halfstep.optimizers.adamw import adamw_rule
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import adam_family as adam
-from halfstep.optimizers.common.keywords import Backend, Betas, Gradients, Moments, Rounding, Weights, describe_options
-from halfstep.optimizers.common.options import CHOICES, Group, keeps_average, moments_name, parse_flag, parse_float_name
+from halfstep.optimizers.common.keywords import (
+    Backend,
+    Betas,
+    EmaStorage,
+    Gradients,
+    Moments,
+    Rounding,
+    Weights,
+    describe_options,
+)
+from halfstep.optimizers.common.options import CHOICES, Group, moments_name, parse_flag, parse_float_name
 from halfstep.optimizers.registration import register_optimizer
 from halfstep.optimizers.state.recipe import Recipe
 
@@ -63,6 +72,9 @@ class AnyPrecisionAdamW(FusedOptimizer):
         seed: int = 0,
         gradients: Gradients = "native",
         ema_decay: float | None = None,
+        ema_storage: EmaStorage = "fp32",
+        offload: bool = False,
+        offload_buffer_mb: float = 256,
         **unknown: Any,
     ) -> None:
         defaults = {
@@ -84,6 +96,9 @@ class AnyPrecisionAdamW(FusedOptimizer):
             seed=seed,
             gradients=gradients,
             ema_decay=ema_decay,
+            ema_storage=ema_storage,
+            offload=offload,
+            offload_buffer_mb=offload_buffer_mb,
             **unknown,
         )
 
@@ -97,4 +112,4 @@ class AnyPrecisionAdamW(FusedOptimizer):
             moments_name(group["moments"]) or (variance if moment.squared else momentum) for moment in rule.moments
         )
         weights = group["weights"] or ("kahan" if group["use_kahan_summation"] else "native")
-        return Recipe(rule, moments, weights, group["rounding"], compensation, keeps_average(group, rule))
+        return replace(Recipe.of(rule, group), moments=moments, weights=weights, compensation=compensation)

@@ -12,7 +12,16 @@ from halfstep.ops import rule as rules
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import adam_family as adam
-from halfstep.optimizers.common.keywords import Backend, Betas, Gradients, Moments, Rounding, Weights, describe_options
+from halfstep.optimizers.common.keywords import (
+    Backend,
+    Betas,
+    EmaStorage,
+    Gradients,
+    Moments,
+    Rounding,
+    Weights,
+    describe_options,
+)
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
 
@@ -60,6 +69,9 @@ class LAMB(FusedOptimizer):
         seed: int = 0,
         gradients: Gradients = "native",
         ema_decay: float | None = None,
+        ema_storage: EmaStorage = "fp32",
+        offload: bool = False,
+        offload_buffer_mb: float = 256,
         **unknown: Any,
     ) -> None:
         values = (bias_correction, adam_w_mode, grad_averaging, use_nvlamb)
@@ -76,6 +88,9 @@ class LAMB(FusedOptimizer):
             seed=seed,
             gradients=gradients,
             ema_decay=ema_decay,
+            ema_storage=ema_storage,
+            offload=offload,
+            offload_buffer_mb=offload_buffer_mb,
             **unknown,
         )
 

@@ -9,7 +9,16 @@ from torch import Tensor
 
 from halfstep.ops.rule import Hyper, Moment, Rule
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.common.keywords import Backend, Betas, Gradients, Moments, Rounding, Weights, describe_options
+from halfstep.optimizers.common.keywords import (
+    Backend,
+    Betas,
+    EmaStorage,
+    Gradients,
+    Moments,
+    Rounding,
+    Weights,
+    describe_options,
+)
 from halfstep.optimizers.common.options import Group, parse_option
 from halfstep.optimizers.registration import FusedConfig, register_optimizer
 
@@ -45,6 +54,9 @@ class Lion(FusedOptimizer):
         seed: int = 0,
         gradients: Gradients = "native",
         ema_decay: float | None = None,
+        ema_storage: EmaStorage = "fp32",
+        offload: bool = False,
+        offload_buffer_mb: float = 256,
         **unknown: Any,
     ) -> None:
         super().__init__(
@@ -58,6 +70,9 @@ class Lion(FusedOptimizer):
             seed=seed,
             gradients=gradients,
             ema_decay=ema_decay,
+            ema_storage=ema_storage,
+            offload=offload,
+            offload_buffer_mb=offload_buffer_mb,
             **unknown,
         )
 

@@ -34,14 +34,16 @@ class FusedConfig(OptimizerConfig):
     weights: str = "auto"
     rounding: str = "stochastic"
     backend: str = "auto"
-    gradients: str = field(default="native", kw_only=True)
+    gradients: str | None = field(default=None, kw_only=True)  # "native", unless a trainer knows better
     ema_decay: float | None = field(default=None, kw_only=True)
+    ema_storage: str = field(default="fp32", kw_only=True)
+    offload: bool = field(default=False, kw_only=True)
+    offload_buffer_mb: float = field(default=256, kw_only=True)
 
     def keywords(self) -> dict[str, Any]:
-        """Without the last two unless they are set, for a constructor that names only the others."""
-        return {
-            key: value for key, value in super().keywords().items() if (key, value) not in UNLISTED_DEFAULTS.items()
-        }
+        """Only the first four and those that are set, for a constructor that names no others."""
+        unset = [*UNLISTED_DEFAULTS.items(), ("gradients", None)]
+        return {key: value for key, value in super().keywords().items() if (key, value) not in unset}
 
 
 OPTIMIZERS = Registry("optimizer", OptimizerConfig)

@@ -12,7 +12,15 @@ from torch import Tensor
 from halfstep.errors import ConfigError
 from halfstep.ops.rule import Hyper, Moment, Rule
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.common.keywords import Backend, Gradients, Moments, Rounding, Weights, describe_options
+from halfstep.optimizers.common.keywords import (
+    Backend,
+    EmaStorage,
+    Gradients,
+    Moments,
+    Rounding,
+    Weights,
+    describe_options,
+)
 from halfstep.optimizers.common.options import Group, parse_flag, parse_in_range
 from halfstep.optimizers.registration import FusedConfig, register_optimizer
 
@@ -58,6 +66,9 @@ class SGD(FusedOptimizer):
         seed: int = 0,
         gradients: Gradients = "native",
         ema_decay: float | None = None,
+        ema_storage: EmaStorage = "fp32",
+        offload: bool = False,
+        offload_buffer_mb: float = 256,
         **unknown: Any,
     ) -> None:
         if differentiable:
@@ -75,6 +86,9 @@ class SGD(FusedOptimizer):
             seed=seed,
             gradients=gradients,
             ema_decay=ema_decay,
+            ema_storage=ema_storage,
+            offload=offload,
+            offload_buffer_mb=offload_buffer_mb,
             **unknown,
         )
 

@@ -8,23 +8,66 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from halfstep.ops.formats.rounding import narrow, widen
+from halfstep.ops.formats.rounding import narrow, uniform, widen
 
 _UNIT = 64
 
 
 @dataclass(frozen=True)
 class AverageFormat:
-    """The average minus the weight, times 64: in fp16, or in float64 beside a float64 weight."""
+    """The average itself: in fp32, or in float64 beside a float64 weight.
+
+    In both formats, new state of zeros stands for the weight, whatever that is by the first update. So this one
+    stores a true zero as -0. A `weight` is always in full precision.
+    """
 
     dtype: torch.dtype
-    key: ClassVar[str] = "ema_offset"
+    key: ClassVar[str] = "ema_weight"
+
+    def cpp_type(self) -> str:
+        return "FullAverage"
+
+    def decode(self, weight: Tensor, stored: Tensor) -> Tensor:
+        return torch.where((stored == 0) & (1 / stored > 0), weight, stored)
+
+    def encode(self, weight: Tensor, average: Tensor) -> Tensor:
+        average = average.to(self.dtype)
+        return torch.where(average == 0, -average.abs(), average)
+
+    def follow(self, stored: Tensor, before: Tensor, after: Tensor, decay: float, dither: Tensor) -> Tensor:
+        old = self.decode(before, stored)
+        gap, size = after - old, old.abs()
+        # Between 0.625 and 1.25 of the gap to the next value, so the sum rounds to that value.
+        ulp = (size + size * (0.625 * torch.finfo(self.dtype).eps)) - size
+        moved = old + ((1 - decay) * gap + (uniform(dither) - 0.5) * ulp)
+        return self.encode(after, torch.where((gap.abs() < torch.inf) & (gap != 0), moved, after))
+
+
+class OffsetAverage(AverageFormat):
+    """The average minus the weight, times 64: in fp16, or in float64 beside a float64 weight."""
+
+    key = "ema_offset"
+
+    def cpp_type(self) -> str:
+        return "OffsetAverage"
 
     def decode(self, weight: Tensor, stored: Tensor) -> Tensor:
         return weight + widen(stored) / _UNIT
 
-    def follow(self, stored: Tensor, weight_change: Tensor, decay: float, dither: Tensor | None) -> Tensor:
-        moved = widen(stored) - _UNIT * weight_change
+    def encode(self, weight: Tensor, average: Tensor) -> Tensor:
+        return self._narrowed(_UNIT * (average - weight), 1, None)
+
+    def follow(self, stored: Tensor, before: Tensor, after: Tensor, decay: float, dither: Tensor) -> Tensor:
+        return self._narrowed(widen(stored) - _UNIT * (after - before), decay, dither)
+
+    def _narrowed(self, offset: Tensor, decay: float, dither: Tensor | None) -> Tensor:
         largest = torch.finfo(self.dtype).max
-        offset = (torch.where(moved.abs() < torch.inf, moved, 0) * decay).clamp(-largest, largest)
+        offset = (torch.where(offset.abs() < torch.inf, offset, 0) * decay).clamp(-largest, largest)
         return narrow(offset, self.dtype, dither)
+
+
+def average_formats(weight_dtype: torch.dtype) -> dict[str, AverageFormat]:
+    """By the value of `ema_storage`."""
+    if weight_dtype == torch.float64:
+        return {"fp32": AverageFormat(weight_dtype), "offset": OffsetAverage(weight_dtype)}
+    return {"fp32": AverageFormat(torch.float32), "offset": OffsetAverage(torch.float16)}

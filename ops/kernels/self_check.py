@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.errors import KernelError
+from halfstep.ops.formats.average import OffsetAverage
 from halfstep.ops.formats.gradients import CODED_GRADIENT
 from halfstep.ops.formats.storage import Storage, grid_of
 from halfstep.ops.kernels import abi
@@ -32,7 +33,7 @@ _CPU = torch.device("cpu")
 _LIST_CASES = (((9001,), "plain"), ((777,), "odd"), ((3, 5, 14), "strided"))
 # Whole rounds and then whole packs; lines that end in a short block; odd addresses; strides.
 _UPDATE_CASES = (((3, 1408), "plain"), ((5, 131), "plain"), ((2, 256), "odd"), ((2, 6, 5, 7), "strided"))
-_HYPERPARAMETERS = {"beta1": 0.83, "beta2": 0.94, "eps": 0.03, "weight_decay": 0.21, "ema_decay": 0.77}
+_HYPERPARAMETERS = {"beta1": 0.83, "beta2": 0.94, "beta3": 0.97, "eps": 0.03, "weight_decay": 0.21, "ema_decay": 0.77}
 
 
 def check_lists(runtime: Runtime) -> None:
@@ -98,7 +99,7 @@ def check_update(runtime: Runtime, rule: Rule, storage: Storage, group: Mapping[
                 own = torch.finfo(storage.weight.dtype or torch.float32).eps * (2**-7 if storage.weight.key else 1)
                 bound = 2 * own * value.abs() + 1e-4 * moved + 1e-7
             elif what == "average":  # which follows the weight's rounding
-                bound = 3e-3 * peak + 64 * bound
+                bound = 3e-3 * peak + 64 * bound if isinstance(storage.average, OffsetAverage) else 2 * bound.max()
             else:
                 bound = _resolution(storage, what) * peak
             _compare(runtime, what, got[what], value, bound)
@@ -152,7 +153,7 @@ def _scratch_slot(index: int, rule: Rule, storage: Storage, runtime: Runtime | N
     weight, extra = (_wave(shape, 0), None) if storage.weight.dtype is None else storage.weight.encode(_wave(shape, 0))
     state = {storage.weight.key: extra}
     if storage.average:
-        state[storage.average.key] = _wave(shape, 5).to(storage.average.dtype)
+        state[storage.average.key] = _wave(shape, 5).clamp(max=0).to(storage.average.dtype)  # half have not started
     for phase, form in enumerate(storage.moments, start=2):
         value = 0.1 * _wave(grid if form.scaled else shape, phase)
         state[form.key], state[form.scale_key] = form.encode(value * value + 1e-3 if form.squared else value)

@@ -118,8 +118,8 @@ class _TensorStep:
         dither = noise.bits() if form.stochastic else None
         weight, extra = form.add(piece.read(self.weight), self._read(piece, form.key), delta, dither)
         if average:
-            change, offset = form.decode(weight, extra) - value, self._read(piece, average.key)
-            self._write(piece, average.key, average.follow(offset, change, self.hyper.ema_decay, noise.bits(True)))
+            after, stored, decay = form.decode(weight, extra), self._read(piece, average.key), self.hyper.ema_decay
+            self._write(piece, average.key, average.follow(stored, value, after, decay, noise.bits(True)))
         piece.write(self.weight, weight, self.skipped)
         self._write(piece, form.key, extra)
 

@@ -43,7 +43,7 @@ def update_program(rule: Rule, storage: Storage) -> Program:
     lines = [
         f"using Grad = {storage.gradient.cpp_type()};",
         f"using Weight = {storage.weight.cpp_type()};",
-        f"using Average = {'HalfAverage' if storage.average else 'NoAverage'};",
+        f"using Average = {storage.average.cpp_type() if storage.average else 'NoAverage'};",
         *(f"using Moment{number} = {moment};" for number, moment in enumerate(moments)),
         f"constexpr bool kCoarseMoments = {cpp_bool(storage.coarse)};",
         f"#define HS_LAYERWISE {int(layerwise)}",

@@ -15,6 +15,8 @@ Weights = Literal["auto", "native", "master", "split16", "split8", "kahan"]
 Rounding = Literal["stochastic", "nearest"]
 Backend = Literal["auto", "fused", "portable"]
 Gradients = Literal["native", "fp32", "int8", "release"]
+EmaStorage = Literal["fp32", "offset"]
+SecondMoment = Literal["full", "factored"]
 Betas = Sequence[float | Tensor] | str
 
 
@@ -27,6 +29,9 @@ class FusedOptions(TypedDict, total=False):
     seed: int
     gradients: Gradients
     ema_decay: float | None
+    ema_storage: EmaStorage
+    offload: bool
+    offload_buffer_mb: float
 
 
 OPTION_DEFAULTS: dict[str, Any] = {
@@ -37,9 +42,15 @@ OPTION_DEFAULTS: dict[str, Any] = {
     "max_grad_norm": None,
     "seed": 0,
 }
-# A distributed checkpoint fails to load into groups with a key that it lacks. So `ema_decay` is a key of the groups
-# only when it is set, and `gradients` belongs to the optimizer.
-UNLISTED_DEFAULTS: dict[str, Any] = {"gradients": "native", "ema_decay": None}
+# A distributed checkpoint fails to load into groups with a key that it lacks. So these are keys of the groups only
+# when they are set. `gradients` and `offload_buffer_mb` never are: they belong to the optimizer.
+UNLISTED_DEFAULTS: dict[str, Any] = {
+    "gradients": "native",
+    "ema_decay": None,
+    "ema_storage": "fp32",
+    "offload": False,
+    "offload_buffer_mb": 256,
+}
 
 _DESCRIPTIONS = """
 Args:
@@ -53,6 +64,9 @@ Args:
     gradients: Where gradients wait for the step, for all groups: "native" (in `.grad`, as in torch), "fp32" (there,
         but summed exactly), "int8" (in an 8-bit buffer) or "release" (nowhere: backward updates the weights).
     ema_decay: Keeps a moving average of the weights with this decay, such as 0.999. See `averaged_weights`.
+    ema_storage: How that average is stored: "fp32" (4 bytes), or "offset" (2 bytes, as its distance from the weight).
+    offload: Keeps the state in the host's memory. The GPU still does the arithmetic.
+    offload_buffer_mb: The most GPU memory that offloaded state passes through, in megabytes, for all groups.
 """
 
 ClassT = TypeVar("ClassT", bound=type)

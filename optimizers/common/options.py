@@ -21,19 +21,31 @@ CHOICES = {
     "weights": get_args(keywords.Weights),
     "rounding": get_args(keywords.Rounding),
     "backend": get_args(keywords.Backend),
+    "ema_storage": get_args(keywords.EmaStorage),
+    "second_moment": get_args(keywords.SecondMoment),
 }
 FLOAT_NAMES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MOMENT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "int8": "int8"}
-_BETA_POSITIONS = {"beta1": 0, "beta2": 1}
+_BETA_POSITIONS = {"beta1": 0, "beta2": 1, "beta3": 2}
+_UNLISTED_GROUP_KEYS = ("ema_storage", "offload")
 # A schedule that ends at zero may miss it by a rounding error.
 _LR_SLACK = 1e-12
 
 
 def parse_group(group: Group, defaults: Mapping[str, Any]) -> None:
     for key in group.keys() - defaults.keys():
-        _refuse_misspelling(key, defaults)
+        if key in _UNLISTED_GROUP_KEYS:
+            group[key] = unlisted(group, key)
+        else:
+            _refuse_misspelling(key, {*defaults, *_UNLISTED_GROUP_KEYS})
     for key, default in defaults.items():
         group[key] = parse_option(key, group.get(key, default), default)
+
+
+def unlisted(group: Group, name: str) -> Any:
+    """An option that a group has only if it was set."""
+    default = keywords.UNLISTED_DEFAULTS[name]
+    return parse_option(name, group[name], default) if name in group else default
 
 
 def parse_option(name: str, value: Any, default: Any = None) -> Any:
@@ -43,6 +55,8 @@ def parse_option(name: str, value: Any, default: Any = None) -> Any:
         return _parse_betas(value, len(default) if isinstance(default, tuple) else None)
     if name in ("eps", "weight_decay") or (name == "max_grad_norm" and value is not None):
         return parse_in_range(name, value, limit=math.inf, closed=name == "max_grad_norm")
+    if name == "offload_buffer_mb" and not 0 < (value := parse_number(name, value)) < math.inf:
+        raise ConfigError(f"offload_buffer_mb must be finite and above 0, not {value!r}.")
     if name == "moments":
         value = moments_name(value)
     if name in CHOICES and value not in CHOICES[name] and not (value is None and default is None):
@@ -87,7 +101,7 @@ def hyper_of(group: Group, rule: Rule) -> Hyper:
             values[name] = parse_in_range(name, group[name], limit=1)
         elif name in group:
             values[name] = parse_number(name, parse_option(name, group[name]))
-        elif name in _BETA_POSITIONS and "betas" in group:
+        elif name in _BETA_POSITIONS and len(group.get("betas", ())) > _BETA_POSITIONS[name]:
             values[name] = parse_in_range(name, group["betas"][_BETA_POSITIONS[name]], limit=1)
         else:
             raise ConfigError(f"The rule needs {name!r}, which is not among the optimizer's defaults.")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfstep.ops.formats.average import AverageFormat
+from halfstep.ops.formats.average import AverageFormat, OffsetAverage, average_formats
 from halfstep.ops.formats.moments import MomentFormat, scaled_formats
 from halfstep.ops.formats.storage import Storage, scale_shape
 from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, SplitWeight, WeightFormat
@@ -34,8 +35,12 @@ def converted(
 ) -> State:
     """Tensors in these formats, with the values of `saved`. The parameter is read, never written.
 
-    They are all new, unless `in_place` lets those stay that fit as they are.
+    They are all new, unless `in_place` lets those stay that fit as they are. Without it the average keeps its
+    format, because converting that needs the weights, which may not have been loaded yet.
     """
+    averages = [form for form in average_formats(param.dtype).values() if saved.get(form.key) is not None]
+    if storage.average and averages and not in_place:
+        storage = replace(storage, average=averages[0])
     saved = understood(saved, param, storage)
     without_moments = without_moments or starts_again(saved, rule)
     count = 0 if without_moments else _step_of(saved if rule.needs_count else {"step": 1, **saved})
@@ -58,8 +63,8 @@ def converted(
             _copy_unless_kept(state[key], saved[key], param)
     if storage.weight.key and state[storage.weight.key] is not saved.get(storage.weight.key):
         _convert_extra(saved, param, storage.weight, local_part(state[storage.weight.key]))
-    if storage.average and saved.get(storage.average.key) is not None:
-        _copy_unless_kept(state[storage.average.key], _checked(saved, storage.average.key, param.shape), param)
+    if storage.average and averages:
+        _convert_average(saved, averages, param, storage, state)
     others = {key: value for key, value in saved.items() if key not in {*state, *format_keys(storage)}}
     return {**state, **(others if in_place else copy.deepcopy(others))}
 
@@ -99,7 +104,7 @@ def write_moment(state: State, form: MomentFormat, value: Tensor) -> None:
 
 def format_keys(storage: Storage) -> list[str]:
     """The keys that say how a value is stored, in any layout."""
-    keys = [*_EXTRAS, AverageFormat.key]
+    keys = [*_EXTRAS, AverageFormat.key, OffsetAverage.key]
     for moment in storage.moments:
         keys += [form.scale_key for form in scaled_formats(moment.key, moment.squared).values()]
         keys += _tensor_scale_keys(moment.key)
@@ -185,3 +190,18 @@ def _convert_extra(saved: Mapping[str, Any], param: Tensor, form: WeightFormat, 
         weight = local_part(param).detach()
         value = kind(param.dtype, stored.dtype).decode(weight, stored.to(weight.device)).float()
         extra.copy_(form.remainder(weight, value))
+
+
+def _convert_average(
+    saved: Mapping[str, Any], sources: list[AverageFormat], param: Tensor, storage: Storage, state: State
+) -> None:
+    form = storage.average
+    assert form is not None
+    source = form if form in sources else sources[0]
+    stored = _checked(saved, source.key, param.shape)
+    if source == form:
+        _copy_unless_kept(state[form.key], stored, param)
+        return
+    weight = storage.weight.decode(local_part(param).detach(), local_part(state.get(storage.weight.key)))
+    average = source.decode(weight, _part(stored, param).to(weight.device))
+    local_part(state[form.key]).copy_(form.encode(weight, average))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halfstep.errors import ConfigError
-from halfstep.ops.formats.average import AverageFormat
+from halfstep.ops.formats.average import average_formats
 from halfstep.ops.formats.gradients import plain_gradient
 from halfstep.ops.formats.moments import MomentFormat, scaled_formats
 from halfstep.ops.formats.storage import Storage
@@ -17,7 +17,7 @@ from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, SplitWeight,
 from halfstep.ops.rule import Moment, Rule
 from halfstep.ops.tensors.layout import rows_of
 from halfstep.ops.tensors.sharding import sharded_dims
-from halfstep.optimizers.common.options import FLOAT_NAMES, parse_option
+from halfstep.optimizers.common.options import FLOAT_NAMES, Group, keeps_average, moments_name, parse_option, unlisted
 
 # Below these sizes scaled moments save little. Biases and norm gains stay below them, so that their format is the
 # same whether or not they are sharded.
@@ -37,6 +37,20 @@ class Recipe:
     rounding: str
     compensation: str = "bf16"
     averaged: bool = False
+    ema_storage: str = "offset"
+    offload: bool = False
+
+    @classmethod
+    def of(cls, rule: Rule, group: Group) -> Recipe:
+        return cls(
+            rule,
+            (moments_name(group["moments"]),) * len(rule.moments),
+            group["weights"],
+            group["rounding"],
+            averaged=keeps_average(group, rule),
+            ema_storage=unlisted(group, "ema_storage"),
+            offload=unlisted(group, "offload"),
+        )
 
     def storage_for(self, param: Tensor, gradient: MomentFormat | None = None) -> Storage:
         """The format of the `gradient` has no bearing on the state. By default it is the weight's dtype."""
@@ -55,7 +69,7 @@ def can_scale(param: Tensor) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _storage(recipe: Recipe, gradient: MomentFormat, dtype: torch.dtype, on_xla: bool, scalable: bool) -> Storage:
     moments = recipe.rule.moments
-    average = AverageFormat(dtype if dtype == torch.float64 else torch.float16) if recipe.averaged else None
+    average = average_formats(dtype)[recipe.ema_storage] if recipe.averaged else None
     if dtype == torch.float64:
         wide = tuple(MomentFormat(moment.name, dtype, moment.squared) for moment in moments)
         return Storage(gradient, WeightFormat(dtype), wide, average)
