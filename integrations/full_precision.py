@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -37,20 +37,26 @@ def full_precision_state_dict(
     """
     model = plain_model(model)
     entries = model.state_dict(keep_vars=True)
-    owners, kept = _owners(model, optimizer), low_bits.kept_bits()
-    if averaged and not any(group.get("ema_decay") for owner in set(owners.values()) for group in owner.param_groups):
-        raise ConfigError("averaged=True needs an optimizer that keeps a moving average. Build it with ema_decay.")
+    read = weight_reader(model, optimizer, averaged)
     copies: dict[int, Tensor] = {}  # so that tied weights stay one tensor
     result: Any = OrderedDict()
     for name, entry in entries.items():
         if trainable_only and not getattr(entry, "requires_grad", False):
             continue
         if isinstance(entry, Tensor) and id(entry) not in copies:
-            value = _value_of(entry, owners.get(id(entry)), kept.get(id(entry)), averaged)
+            value = read(entry)
             copies[id(entry)] = (whole(value) if gather else value).to(device)
         result[plain_name(name)] = copies.get(id(entry), entry)
     result._metadata = {plain_name(name): value for name, value in getattr(entries, "_metadata", {}).items()}
     return result
+
+
+def weight_reader(model: nn.Module, optimizer: Any = None, averaged: bool = False) -> Callable[[Tensor], Tensor]:
+    """A function from a tensor of `model.state_dict(keep_vars=True)` to a copy of it in fp32, low bits included."""
+    owners, kept = _owners(plain_model(model), optimizer), low_bits.kept_bits()
+    if averaged and not any(group.get("ema_decay") for owner in set(owners.values()) for group in owner.param_groups):
+        raise ConfigError("averaged=True needs an optimizer that keeps a moving average. Build it with ema_decay.")
+    return torch.no_grad()(lambda tensor: _value_of(tensor, owners.get(id(tensor)), kept.get(id(tensor)), averaged))
 
 
 @torch.no_grad()

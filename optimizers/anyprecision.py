@@ -49,7 +49,7 @@ class AnyPrecisionAdamW(FusedOptimizer):
     wins over the dtypes and `use_kahan_summation`.
     """
 
-    _built_options = (*CHOICES, "use_kahan_summation", *_DTYPE_OPTIONS)
+    built_options = (*CHOICES, "use_kahan_summation", *_DTYPE_OPTIONS)
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class AnyPrecisionAdamW(FusedOptimizer):
     def rule(self, group: Group) -> Rule:
         return adamw_rule(group["amsgrad"], False)
 
-    def _recipe(self, group: Group) -> Recipe:
+    def recipe_for(self, group: Group) -> Recipe:
         rule = self.rule(group)
         momentum, variance, compensation = (parse_float_name(name, group[name]) for name in _DTYPE_OPTIONS)
         moments = tuple(

@@ -19,10 +19,10 @@ from typing_extensions import Unpack
 from halfstep.errors import ConfigError, UnknownOptionError, describe_unknown
 from halfstep.ops.formats.storage import Storage
 from halfstep.ops.rule import Rule
-from halfstep.ops.step.phases import Transform
+from halfstep.ops.step.phases import Stages
 from halfstep.ops.step.ranks import NormRanks
 from halfstep.ops.step.result import StepResult
-from halfstep.ops.step.slot import stages_of
+from halfstep.ops.step.slot import Slot, stages_of
 from halfstep.ops.tensors.sharding import check_replicas, local_part
 from halfstep.optimizers.common import callers
 from halfstep.optimizers.common.keywords import OPTION_DEFAULTS, UNLISTED_DEFAULTS, FusedOptions, describe_options
@@ -31,8 +31,6 @@ from halfstep.optimizers.common.options import (
     Group,
     clip_norm_of,
     hyper_of,
-    keeps_average,
-    moments_name,
     parse_group,
     parse_option,
 )
@@ -61,11 +59,10 @@ class FusedOptimizer(Optimizer):
     """
 
     # What a checkpoint does not overrule: its state is converted to these.
-    _built_options: ClassVar[tuple[str, ...]] = tuple(CHOICES)
+    built_options: ClassVar[tuple[str, ...]] = tuple(CHOICES)
     # Defaults on the class, because pickles of release 0.1 lack these.
     _norm_ranks = NormRanks()
     _set_aside: Mapping[int, Tensor] = MappingProxyType({})  # the weights, while the model holds their averages
-    _transform: Transform | None = None  # what an optimizer with a `TwoStageRule` does between the stages
     last_step: StepResult
 
     def __init__(self, params: Any, defaults: Mapping[str, Any], **options: Unpack[FusedOptions]) -> None:
@@ -74,8 +71,9 @@ class FusedOptimizer(Optimizer):
             names = {**known, **UNLISTED_DEFAULTS}
             raise UnknownOptionError(describe_unknown(f"{type(self).__name__} option", name, names))
         settings = {name: parse_option(name, given.pop(name, default), default) for name, default in known.items()}
-        if given.get("ema_decay") is not None:
-            settings["ema_decay"] = given["ema_decay"]
+        for name in given.keys() - {"gradients", "offload_buffer_mb"}:
+            if given[name] != UNLISTED_DEFAULTS[name]:
+                settings[name] = given[name]
         self._gradients, self._finder = NativeGradients(self), ParameterFinder()
         self._inside_zero = callers.inside_zero()
         super().__init__(params, {**settings, **saved.BOOKKEEPING})
@@ -85,6 +83,13 @@ class FusedOptimizer(Optimizer):
     def rule(self, group: Group) -> Rule:
         """The group's rule. It is asked for at every step, so it must be cheap and equal to the last one."""
         raise NotImplementedError(f"{type(self).__name__} must define rule(group).")
+
+    def check_group(self, group: Group) -> None:
+        """Called for each group before every step, so that a bad edit can be refused before anything moves."""
+
+    def transform_directions(self, slots: list[Slot], stages: Stages) -> None:
+        """What an optimizer with a `TwoStageRule` does between the stages."""
+        raise NotImplementedError(f"{type(self).__name__} has a TwoStageRule, so it must define transform_directions.")
 
     def add_param_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict):
@@ -96,7 +101,7 @@ class FusedOptimizer(Optimizer):
         super().add_param_group(param_group)
         try:
             trainable = check_new_parameters(self.param_groups, first)
-            recipe = self._recipe(param_group)
+            recipe = self.recipe_for(param_group)
             hyper_of(param_group, recipe.rule)
             for param in trainable:
                 recipe.storage_for(param)
@@ -281,7 +286,9 @@ class FusedOptimizer(Optimizer):
 
     def _settings(self, scale: float | Tensor | None) -> Settings:
         weights.refuse_while_averaged(self)
-        max_norm, recipes = self.max_grad_norm, list(map(self._recipe, self.param_groups))
+        for group in self.param_groups:
+            self.check_group(group)
+        max_norm, recipes = self.max_grad_norm, list(map(self.recipe_for, self.param_groups))
         if self._inside_zero and (max_norm or scale is not None):
             raise callers.zero_refusal("max_grad_norm" if max_norm else "the overflow check of a scale")
         if max_norm or scale is not None or any(recipe.rule.layer_factor for recipe in recipes):
@@ -289,15 +296,13 @@ class FusedOptimizer(Optimizer):
         hypers = [hyper_of(group, recipe.rule) for group, recipe in zip(self.param_groups, recipes, strict=True)]
         return Settings(recipes, hypers, scale, max_norm)
 
-    def _recipe(self, group: Group) -> Recipe:
-        rule = self.rule(group)
-        moments = (moments_name(group["moments"]),) * len(rule.moments)
-        return Recipe(rule, moments, group["weights"], group["rounding"], averaged=keeps_average(group, rule))
+    def recipe_for(self, group: Group) -> Recipe:
+        return Recipe.of(self.rule(group), group)
 
     def _members(self) -> Iterator[tuple[int, Tensor, Group, Recipe]]:
         index = 0
         for group in self.param_groups:
-            recipe = self._recipe(group)
+            recipe = self.recipe_for(group)
             for param in group["params"]:
                 yield index, param, group, recipe
                 index += 1
@@ -316,7 +321,7 @@ class FusedOptimizer(Optimizer):
         index, group = self._finder.find(self.param_groups, param)
         if is_lazy(param) or not (create or self.state.get(param)):
             return None
-        return self._settle(index, param, group, self._recipe(group))
+        return self._settle(index, param, group, self.recipe_for(group))
 
     def _settle(self, index: int, param: Tensor, group: Group, recipe: Recipe) -> tuple[State, Storage]:
         storage = recipe.storage_for(param)

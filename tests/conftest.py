@@ -15,7 +15,6 @@ from emulator.guards import check_guards, guarded
 from halfstep.ops import backends
 from halfstep.ops.runtimes.cache import cache_folder
 from halfstep.ops.runtimes.cuda import CudaRuntime
-from halfstep.ops.step import watch
 from halfstep.ops.tensors import memory
 from marks import EMULATED, ON_GPU
 
@@ -69,8 +68,6 @@ def _provide(name, monkeypatch):
     elif name == "cuda":
         yield Backend("cuda", torch.device("cuda", 0), "fused")
     else:
-        if name == "cpu":  # so that the tests of edited tensors reach both ways of noticing them
-            monkeypatch.setattr(watch, "_MANY_SLOTS", 0)
         yield Backend(name, cpu, "fused" if name == "cpu" else "portable")
     check_guards("The test")
 

@@ -25,7 +25,7 @@ class ListKernels:
         self._chunk_elements = chunk_elements or runtime.list_chunk_elements
         self._rows = RowTable(runtime, abi.ListRow, count)
         self._partials = memory.empty((0,), torch.float64, runtime.device)
-        self._sums = memory.zeros((count,), torch.float64, runtime.device)
+        self.sums = memory.zeros((count,), torch.float64, runtime.device)
 
     def bind(self, index: int, source: Tensor, destination: Tensor | None = None, scales: Tensor | None = None) -> None:
         """With `scales`, the source holds gradient codes."""
@@ -41,8 +41,8 @@ class ListKernels:
 
     def square_sums(self, selection: SelectionTable) -> Tensor:
         """One for each of the `count` tensors: zero for those that are not selected."""
-        self._measure(selection, abi.MeasureArgs(), self._sums.zero_())
-        return self._sums
+        self._measure(selection, abi.MeasureArgs(), self.sums.zero_())
+        return self.sums
 
     def decide(self, selection: SelectionTable, scale: float | Tensor, max_norm: float) -> StepResult:
         """The result of a step whose gradients are all in this selection."""
@@ -52,7 +52,7 @@ class ListKernels:
         scale = abi.readable_on(device, scale)
         args = abi.MeasureArgs(scale=abi.scalar(scale), max_norm=max_norm)
         args.factor, args.skipped, args.grad_norm, args.first_bad = addresses_of(outputs)
-        self._measure(selection, args, self._sums)
+        self._measure(selection, args, self.sums)
         return StepResult(norm, skipped, first_bad, factor)
 
     def decide_each(
@@ -77,7 +77,7 @@ class ListKernels:
         chunks = selection.first_chunks[0][-1]
         if len(self._partials) < chunks:
             self._partials = memory.empty((chunks,), torch.float64, self.runtime.device)
-        self.runtime.hold([self._partials, self._sums])
+        self.runtime.hold([self._partials, self.sums])
         args.list, args.partials, args.sums = self._list_args(selection), self._partials.data_ptr(), sums.data_ptr()
         self.runtime.launch(self.runtime.kernel(LISTS, "measure"), args, chunks)
         self.runtime.launch(self.runtime.kernel(LISTS, "conclude"), args, 1)

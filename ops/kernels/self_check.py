@@ -21,7 +21,9 @@ from halfstep.ops.formats.storage import Storage, grid_of
 from halfstep.ops.kernels import abi
 from halfstep.ops.kernels.lists import ListKernels
 from halfstep.ops.kernels.tables import SelectionTable
+from halfstep.ops.kernels.update import Kernels
 from halfstep.ops.portable.lists import square_sum
+from halfstep.ops.portable.update import Portable
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.step import phases
@@ -162,7 +164,8 @@ def _scratch_slot(index: int, rule: Rule, storage: Storage, runtime: Runtime | N
     state["step"] = torch.full((), 6, dtype=torch.int64, device=device)
     coded = storage.gradient.scaled
     grad, scales = storage.gradient.encode(_wave(grid if coded else shape, 1))
-    slot = Slot(index, index % 2, _laid_out(weight, how, device), rule, storage, runtime, lambda: state, grid)
+    backend = Portable(_CPU) if runtime is None else Kernels(runtime)
+    slot = Slot(index, index % 2, _laid_out(weight, how, device), rule, storage, backend, lambda: state, grid)
     slot.noise_seed, slot.gradient_scales = index, scales.to(device) if coded else None
     return slot, _laid_out(grad, "plain" if coded else how, device)
 

@@ -6,8 +6,9 @@ import ctypes
 import itertools
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,14 +20,27 @@ from halfstep.ops.kernels.tables import RowTable, SelectionTable
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.runtimes.sources import Program, update_program
+from halfstep.ops.step.phases import Step
+from halfstep.ops.step.shares import Shares
 from halfstep.ops.step.slot import Kind, Slot
 from halfstep.ops.tensors import memory
 
-if TYPE_CHECKING:
-    from halfstep.ops.step.phases import Step
-
 _UPDATE_CHUNKS = 1  # the second kind of chunk in a selection; the norm's is the first
 _group = attrgetter("group")
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The backend of one runtime."""
+
+    runtime: Runtime
+
+    @property
+    def name(self) -> str:
+        return self.runtime.name
+
+    def tables(self, count: int) -> SlotTables:
+        return SlotTables(self.runtime, count)
 
 
 class SlotTables:
@@ -64,6 +78,9 @@ class SlotTables:
         self.rows.set(slot.index, row)
         self.lists.bind(slot.index, source, scales=slot.gradient_scales)
         self.chunks[slot.index] = -(-lines * blocks_in(length) // self.runtime.update_chunk_blocks)
+
+    def select(self, kinds: Sequence[Kind]) -> KernelUpdate:
+        return KernelUpdate(self, kinds)
 
 
 class _Batch(NamedTuple):
@@ -114,6 +131,20 @@ class KernelUpdate:
         self._runtime.hold(self._buffers)
         self._args.rows = self.tables.rows.send()
 
+    def square_sums(self, step: Step) -> Tensor:
+        return self.tables.lists.square_sums(self.selection)
+
+    def decide(self, step: Step) -> bool:
+        lists = self.tables.lists
+        step.result, step.sums = lists.decide(self.selection, step.divisor, step.max_norm or 0.0), lists.sums
+        return True
+
+    def decide_each(self, step: Step, shares: Shares) -> bool:
+        if shares.sums.device != self._runtime.device:
+            return False
+        self.tables.lists.decide_each(self.selection, shares.scale, shares.limits, shares.sums, shares.correction)
+        return True
+
     def prepare(self, step: Step) -> None:
         """Counts the step and works out its coefficients."""
         device = self._runtime.device
@@ -126,6 +157,7 @@ class KernelUpdate:
         for batch, groups in self._by_rule:
             args.selection = self.selection.struct(_UPDATE_CHUNKS, batch.start, batch.stop)
             self._prepare_rule(args, batch, groups, step.hypers)
+            step.counted.append(self.selection.indices[batch.start : batch.stop])
 
     def layer_squares(self, step: Step) -> Tensor | None:
         """The squared norms of each slot's weight and update. The caller may replace them before `update`."""
@@ -142,6 +174,7 @@ class KernelUpdate:
     def update(self, step: Step) -> None:
         for batch in self._batches:
             if step.updates(batch.rule):
+                step.moved.append(self.selection.indices[batch.start : batch.stop])
                 self._launch(batch, "update")
 
     def _launch(self, batch: _Batch, name: str) -> None:

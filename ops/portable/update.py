@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,18 +13,41 @@ from halfstep.ops.formats.gradients import CodedGradient
 from halfstep.ops.formats.moments import MomentFormat, blocks_in
 from halfstep.ops.formats.noise import Noise, noise_key
 from halfstep.ops.formats.rounding import widen
+from halfstep.ops.portable.lists import square_sums
 from halfstep.ops.portable.pieces import Piece, pieces_of
 from halfstep.ops.rule import Hyper
+from halfstep.ops.step.phases import Step
 from halfstep.ops.step.result import scalar_dtype, scalar_on
-from halfstep.ops.step.slot import Slot
+from halfstep.ops.step.shares import Shares
+from halfstep.ops.step.slot import Kind, Slot
 from halfstep.ops.tensors.layout import refuse_released
 
-if TYPE_CHECKING:
-    from halfstep.ops.step.phases import Step
+
+@dataclass(frozen=True)
+class Portable:
+    """The backend of torch ops on one device."""
+
+    device: torch.device
+    name = "portable"
+
+    def tables(self, count: int) -> _NoTables:
+        return _NoTables(self.device, count)
+
+
+@dataclass
+class _NoTables:
+    device: torch.device
+    count: int
+
+    def bind(self, slot: Slot, source: Tensor) -> None:
+        """Torch ops find their tensors anew at each step."""
+
+    def select(self, kinds: Sequence[Kind]) -> PortableUpdate:
+        return PortableUpdate(self.device, [slot for kind in kinds for slot in kind.slots], self.count)
 
 
 class PortableUpdate:
-    """The selected slots on one device. It has the calls of `KernelUpdate`."""
+    """The selected slots on one device."""
 
     def __init__(self, device: torch.device, slots: Sequence[Slot], count: int) -> None:
         self._device, self.slots, self._count = device, slots, count
@@ -31,6 +55,16 @@ class PortableUpdate:
 
     def point(self, step: Step) -> None:
         refuse_released(step.sources[slot.index] for slot in self.slots)
+
+    def square_sums(self, step: Step) -> Tensor:
+        grads = {slot.index: (step.sources[slot.index], slot.gradient_scales) for slot in self.slots}
+        return square_sums(grads, self._count, step.selection.device)
+
+    def decide(self, step: Step) -> bool:
+        return False
+
+    def decide_each(self, step: Step, shares: Shares) -> bool:
+        return False
 
     def prepare(self, step: Step) -> None:
         """Each tensor works out its own coefficients."""
@@ -47,6 +81,7 @@ class PortableUpdate:
     def update(self, step: Step) -> None:
         sums, self._layer_sums = self._layer_sums, None
         for tensor_step in self._tensor_steps([slot for slot in self.slots if step.updates(slot.rule)], step):
+            step.moved.append([tensor_step.slot.index])
             tensor_step.apply(None if sums is None else sums[tensor_step.slot.index].sqrt())
 
     def _tensor_steps(self, slots: Sequence[Slot], step: Step) -> Iterator[_TensorStep]:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from halfstep.ops.kernels.update import KernelUpdate
-from halfstep.ops.portable.lists import square_sums
 from halfstep.ops.rule import Hyper, Rule, TwoStageRule
 from halfstep.ops.step.plan import Selection
 from halfstep.ops.step.result import Correction, StepResult, decide, scalar_dtype
@@ -34,11 +32,19 @@ class Step:
     noise_salt: int = 0
     correction: Correction | None = None
     result: StepResult | None = None
+    sums: Tensor | None = None  # of each selected gradient's squares, before unscaling
+    # How far it has come, in case it is interrupted: slots whose count is raised, and those that may be written.
+    counted: list[Sequence[int]] = field(default_factory=list)
+    moved: list[Sequence[int]] = field(default_factory=list)
 
     def run(self, phases: Sequence[Callable[[Step], None]]) -> Step:
         for phase in phases:
             phase(self)
         return self
+
+    @property
+    def divisor(self) -> float | Tensor:
+        return 1.0 if self.scale is None else self.scale
 
     def updates(self, rule: Rule) -> bool:
         """A rule in two stages waits until it is given somewhere to write."""
@@ -55,12 +61,11 @@ def measure(step: Step) -> None:
     """Reads the gradients once, for the norm, the factor that unscales and clips, and the skip flag."""
     if step.scale is None and not step.max_norm:
         return
-    scale, max_norm, plan = 1.0 if step.scale is None else step.scale, step.max_norm or 0.0, step.selection.plan
-    if (kernels := step.selection.only_kernels) and not plan.norm_ranks:
-        step.result = kernels.tables.lists.decide(kernels.selection, scale, max_norm)
-    else:
-        sums = _square_sums(step)
-        step.result = decide(sums, scale, max_norm, plan.norm_ranks.total(sums, plan.group_sizes))
+    plan, sole = step.selection.plan, step.selection.sole_update
+    if plan.norm_ranks or not (sole and sole.decide(step)):
+        step.sums = sums = _square_sums(step)
+        step.result = decide(sums, step.divisor, step.max_norm or 0.0, plan.norm_ranks.total(sums, plan.group_sizes))
+    assert step.result is not None
     step.correction = Correction(step.result.skipped, step.result.factor)
 
 
@@ -68,9 +73,7 @@ def measure_by_shares(step: Step) -> None:
     """The same for each tensor by itself, when the other gradients do not exist yet."""
     if (shares := step.shares) is None:
         return
-    kernels = step.selection.only_kernels
-    if kernels and kernels.tables.runtime.device == shares.sums.device:
-        kernels.tables.lists.decide_each(kernels.selection, shares.scale, shares.limits, shares.sums, shares.correction)
+    if (sole := step.selection.sole_update) and sole.decide_each(step, shares):
         step.correction = shares.correction
     else:
         step.correction = shares.include(_square_sums(step))
@@ -115,6 +118,12 @@ RELEASED = (point, measure_by_shares, prepare, measure_layers, update, transform
 ONE_PASS = (point, prepare, update)
 
 
+def accumulate(selection: Selection, sources: Mapping[int, Tensor], noise_salt: int) -> Step:
+    """Adding to gradient buffers, ready to run `ONE_PASS`. It takes no hyperparameter, and counts no step."""
+    unused = [Hyper(lr=0.0, ema_decay=0.0)] * len(selection.plan.group_sizes)
+    return Step(selection, sources, unused, counts=0, noise_salt=noise_salt)
+
+
 class Stages:
     """The two kernels of a `TwoStageRule`. Call each once for every slot, with a contiguous tensor by its index.
 
@@ -140,12 +149,7 @@ Transform = Callable[[list[Slot], Stages], None]
 
 def _square_sums(step: Step) -> Tensor:
     """One for each of the plan's slots, over all shards, and zero for those that are not selected."""
-    selection, parts = step.selection, []
-    for backend in selection.updates:
-        if isinstance(backend, KernelUpdate):
-            parts.append(backend.tables.lists.square_sums(backend.selection))
-        else:
-            grads = {slot.index: (step.sources[slot.index], slot.gradient_scales) for slot in backend.slots}
-            parts.append(square_sums(grads, selection.plan.count, selection.device))
+    selection = step.selection
+    parts = [backend.square_sums(step) for backend in selection.updates]
     total = functools.reduce(torch.add, (part.to(selection.device, scalar_dtype(selection.device)) for part in parts))
     return total if selection.shard_sum is None else selection.shard_sum(total)

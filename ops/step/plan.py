@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, groupby
 from typing import Any
@@ -11,10 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.ops.kernels.update import KernelUpdate, SlotTables
-from halfstep.ops.portable.update import PortableUpdate
 from halfstep.ops.rule import Rule
-from halfstep.ops.runtimes.base import Runtime
+from halfstep.ops.step.backend import Backend, Tables, Update
 from halfstep.ops.step.ranks import NormRanks, ShardSum
 from halfstep.ops.step.result import StepResult
 from halfstep.ops.step.slot import Kind, Slot
@@ -32,7 +30,7 @@ class Plan:
         self.norm_ranks = norm_ranks or NormRanks()
         self.slots: dict[int, Slot] = {}
         self.any_sharded = False
-        self._tables: dict[Runtime, SlotTables] = {}
+        self._tables: dict[Backend, Tables] = {}
         self._rules: dict[Rule, int] = {}
         self._kinds: dict[tuple[Any, ...], tuple[int, int]] = {}
         self._kind_of: dict[int, tuple[int, int]] = {}
@@ -46,15 +44,14 @@ class Plan:
     def bind(self, slot: Slot, source: Tensor) -> None:
         """`source` shows what kind of tensor the slot's gradient will be."""
         self.unbind(slot.index)
-        if slot.runtime is not None:
-            if slot.runtime not in self._tables:
-                self._tables[slot.runtime] = SlotTables(slot.runtime, self.count)
-            self._tables[slot.runtime].bind(slot, source)
+        if slot.backend not in self._tables:
+            self._tables[slot.backend] = slot.backend.tables(self.count)
+        self._tables[slot.backend].bind(slot, source)
         if slot.then is not None:
             scratch = torch.empty(slot.weight.shape, dtype=slot.then.storage.gradient.dtype, device="meta")
             self.second.bind(slot.then, scratch)
         # Sorting by these numbers puts the slots of one kernel together, and the kernels of one rule.
-        kind = (slot.runtime or slot.weight.device, slot.rule, slot.storage, slot.then and slot.then.storage)
+        kind = (slot.backend, slot.rule, slot.storage, slot.then and slot.then.storage)
         numbers = self._rules.setdefault(slot.rule, len(self._rules)), len(self._kinds)
         self._kind_of[slot.index] = self._kinds.setdefault(kind, numbers)
         self.slots[slot.index] = slot
@@ -73,7 +70,7 @@ class Plan:
             kinds = [Kind.of(list(run), self.slots) for run in runs]
             while self._selections and not self._has_room_for(key):
                 del self._selections[next(iter(self._selections))]
-            self._selections[key] = Selection(self, kinds, self._tables.__getitem__)
+            self._selections[key] = Selection(self, kinds, self._tables)
         return self._selections[key]
 
     def _has_room_for(self, key: tuple[int, ...]) -> bool:
@@ -83,19 +80,14 @@ class Plan:
 class Selection:
     """Some of a plan's slots, ready to run."""
 
-    def __init__(self, plan: Plan, kinds: list[Kind], tables: Callable[[Runtime], SlotTables]) -> None:
+    def __init__(self, plan: Plan, kinds: list[Kind], tables: Mapping[Backend, Tables]) -> None:
         self.plan, self.kinds = plan, kinds
         self.params = list(chain.from_iterable(kind.params for kind in kinds))
         self.device = local_part(self.params[0]).device
-        places: dict[Any, list[Kind]] = defaultdict(list)
+        by_backend: dict[Backend, list[Kind]] = defaultdict(list)
         for kind in kinds:
-            places[kind.first.runtime or kind.first.weight.device].append(kind)
-        self.updates = [
-            KernelUpdate(tables(place), share)
-            if isinstance(place, Runtime)
-            else PortableUpdate(place, [slot for kind in share for slot in kind.slots], plan.count)
-            for place, share in places.items()
-        ]
+            by_backend[kind.first.backend].append(kind)
+        self.updates = [tables[backend].select(share) for backend, share in by_backend.items()]
         self.shard_sum = None
         if plan.any_sharded:
             slots = [slot for kind in kinds for slot in kind.slots]
@@ -107,7 +99,6 @@ class Selection:
         return StepResult.unmeasured(self.device)
 
     @property
-    def only_kernels(self) -> KernelUpdate | None:
-        """The one update, if a single runtime sees every gradient whole and so can decide by itself."""
-        first, *others = self.updates
-        return first if isinstance(first, KernelUpdate) and not others and self.shard_sum is None else None
+    def sole_update(self) -> Update | None:
+        """The one update, if a single backend sees every gradient whole and so can decide by itself."""
+        return self.updates[0] if len(self.updates) == 1 and self.shard_sum is None else None

@@ -14,7 +14,7 @@ from halfstep.ops.formats.gradients import plain_gradient
 from halfstep.ops.formats.storage import Storage
 from halfstep.ops.formats.weights import Output
 from halfstep.ops.rule import Rule, TwoStageRule
-from halfstep.ops.runtimes.base import Runtime
+from halfstep.ops.step.backend import Backend
 from halfstep.ops.tensors.sharding import local_part
 
 
@@ -44,7 +44,7 @@ class Slot:
     param: Tensor
     rule: Rule
     storage: Storage
-    runtime: Runtime | None  # None for the portable backend
+    backend: Backend
     state: Callable[[], Mapping[str, Any]]
     grid: tuple[int, int]  # the lines that blocks must not cross, and their length
     order: tuple[int, ...] | None = None  # in which to walk the dimensions, if not as they are

@@ -15,21 +15,15 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from halfstep.ops.step.slot import Kind, Slot
-from halfstep.ops.tensors.digest import compiled_digest
 from halfstep.ops.tensors.fingerprint import Fingerprint
 from halfstep.ops.tensors.layout import is_addressable
 from halfstep.ops.tensors.sharding import local_part
 
-_MANY_SLOTS = 64  # fewer do not repay compiling the loop
 _call = getattr(operator, "call", lambda function, *arguments: function(*arguments))  # new in Python 3.11
 
 
 class Watch:
-    """For a plan of `count` slots."""
-
-    def __init__(self, count: int) -> None:
-        self._digest = compiled_digest() if count >= _MANY_SLOTS else None
-        self._digests = [0] * count
+    def __init__(self) -> None:
         self._checks: dict[int, Callable[..., bool]] = {}
         self._addresses: dict[int, tuple[int, ...]] = {}
 
@@ -39,17 +33,11 @@ class Watch:
         addressable = all(map(is_addressable, tensors))
         self._checks[slot.index] = Fingerprint([source, *tensors]).check
         self._addresses[slot.index] = tuple(map(Tensor.data_ptr, tensors)) if addressable else ()
-        if self._digest is not None:
-            plain = addressable and is_addressable(source)
-            self._digests[slot.index] = self._digest([slot.param], [source], [state], keys)[0] if plain else 0
 
     def unchanged(self, kind: Kind, sources: Mapping[int, Tensor], states: list[Any]) -> bool:
         """`states` has what each slot's `state` returns."""
         slots, indices, params = kind
         grads, keys = list(map(sources.__getitem__, indices)), _keys(kind.first)
-        known = list(map(self._digests.__getitem__, indices))
-        if self._digest is not None and all(known):
-            return self._digest(params, grads, states, keys) == known and not any(map(Tensor.is_neg, grads))
         if not all(map(isinstance, states, itertools.repeat(dict))):
             return False
         return self._compare(

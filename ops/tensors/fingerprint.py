@@ -7,15 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
+from halfstep.torch_compat import tensor_guard
+
 
 class Fingerprint:
     """The type, dtype, device, shape and strides of each tensor. It holds neither them nor their addresses."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._count = len(tensors)
-        guards = _native_guards(tensors)
-        #: Takes as many tensors as it was made from. With native guards, a loop over it can stay in C.
-        self.check: Callable[..., bool] = guards.check if guards else _comparison(list(map(_traits, tensors)))
+        #: Takes as many tensors as it was made from. With torch's guard, a loop over it can stay in C.
+        self.check: Callable[..., bool] = tensor_guard(tensors) or _comparison(list(map(_traits, tensors)))
 
     def matches(self, tensors: Sequence[Any]) -> bool:
         return len(tensors) == self._count and self.check(*tensors)
@@ -23,17 +24,6 @@ class Fingerprint:
 
 def _comparison(traits: list[object]) -> Callable[..., bool]:
     return lambda *tensors: list(map(_traits, tensors)) == traits
-
-
-def _native_guards(tensors: Sequence[Tensor]) -> Any:
-    """torch.compile's check of its inputs is ten times as fast as Python, but it is private and may change."""
-    try:
-        from torch._C._dynamo.guards import TensorGuards
-
-        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        return guards if guards.check(*tensors) else None
-    except (ImportError, TypeError):
-        return None
 
 
 def _traits(tensor: Any) -> object:

@@ -13,6 +13,8 @@ from torch import Tensor
 from halfstep.ops import backends
 from halfstep.ops.formats.gradients import plain_gradient
 from halfstep.ops.formats.storage import Storage, grid_of
+from halfstep.ops.kernels.update import Kernels
+from halfstep.ops.portable.update import Portable
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.step.plan import Plan, Selection
 from halfstep.ops.step.slot import Kind, Slot, Stage, stages_of
@@ -42,7 +44,7 @@ class Planner:
         self.forget()
 
     def forget(self) -> None:
-        self._plan, self._watch = Plan([]), Watch(0)
+        self._plan, self._watch = Plan([]), Watch()
         self._outline: object = None
 
     def select(self, recipes: Sequence[Recipe], grads: Mapping[int, Tensor]) -> tuple[Selection, Mapping[int, Tensor]]:
@@ -70,7 +72,7 @@ class Planner:
     def _follow_groups(self, params: list[Tensor], recipes: Sequence[Recipe]) -> None:
         if (outline := self._outline_of(params, recipes)) != self._outline:
             sizes = [len(group["params"]) for group in self._optimizer.param_groups]
-            self._plan, self._watch = Plan(sizes, self._optimizer._norm_ranks), Watch(len(params))
+            self._plan, self._watch = Plan(sizes, self._optimizer._norm_ranks), Watch()
             self._outline = outline
 
     def _fits(self, kind: Kind, sources: Mapping[int, Tensor]) -> bool:
@@ -111,7 +113,8 @@ class Planner:
         if storage.stochastic:
             remember_noise(group, param)
         grid = grid_of(weight.shape, storage.scaled)
-        slot = Slot(index, number, param, *first, runtime, lambda: optimizer.state.get(param), grid)
+        backend = Portable(weight.device) if runtime is None else Kernels(runtime)
+        slot = Slot(index, number, param, *first, backend, lambda: optimizer.state.get(param), grid)
         slot.noise_seed, slot.noise_offset = (group["seed"] * _SEED_SPACING + index) % 2**32, first_element(param)
         if later:
             rule, formats = later[0]

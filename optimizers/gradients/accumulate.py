@@ -93,7 +93,7 @@ class Int8Gradients(HookedGradients):
         groups = self.optimizer.param_groups
         params = parameters_of(groups)
         buffers = [self._buffer_for(params[index]) for index in grads]
-        selection, sources = self._adder.select(list(map(self.optimizer._recipe, groups)), grads)
+        selection, sources = self._adder.select(list(map(self.optimizer.recipe_for, groups)), grads)
         # The step count and the number of the batch pick the random bits, so a resumed run draws the same ones.
         salt = (1 + max(buffer.batches for buffer in buffers)) * _SALT_SPACING
         hypers = [Hyper(lr=0.0, ema_decay=0.0)] * len(groups)

@@ -84,7 +84,7 @@ class NativeGradients:
             return self._step_without_gradients(settings)
         selection, sources = self.planner.select(settings.recipes, grads)
         step = phases.Step(selection, sources, settings.hypers, settings.scale, settings.max_norm)
-        step.transform = self.optimizer._transform
+        step.transform = self.optimizer.transform_directions
         return step.run(phases.ORDINARY).result or selection.unmeasured
 
     @property

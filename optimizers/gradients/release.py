@@ -101,7 +101,7 @@ class ReleasedGradients(HookedGradients):
         settings = self._open.settings
         selection, sources = self.planner.select(settings.recipes, grads)
         step = phases.Step(selection, sources, settings.hypers, shares=self._open.shares)
-        step.transform = self.optimizer._transform
+        step.transform = self.optimizer.transform_directions
         step.run(phases.RELEASED)
 
     def step(self, scale: float | Tensor | None) -> StepResult:

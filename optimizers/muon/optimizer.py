@@ -20,7 +20,6 @@ from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common import callers
 from halfstep.optimizers.common.keywords import Backend, Betas, Gradients, Moments, Rounding, Weights, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag, parse_in_range, parse_option
-from halfstep.optimizers.gradients.plain import Settings
 from halfstep.optimizers.muon import batches, grouping, torch_state
 from halfstep.optimizers.muon.matrices import Split, parse_options, treatment_of
 from halfstep.optimizers.muon.rule import muon_rule
@@ -63,7 +62,7 @@ class Muon(FusedOptimizer):
     ranks have equal weights and gradients, as under DDP, and may therefore share the matrix products.
     """
 
-    _built_options = (*FusedOptimizer._built_options, "matmul_dtype")
+    built_options = (*FusedOptimizer.built_options, "matmul_dtype")
     replicas: dist.ProcessGroup | None = None
 
     def __init__(
@@ -166,15 +165,13 @@ class Muon(FusedOptimizer):
         # A process group cannot be copied. Without it each replica does all the work, with the same result.
         return {**super().__getstate__(), "replicas": None}
 
-    def _settings(self, scale: float | Tensor | None) -> Settings:
-        for group in self.param_groups:  # so that a bad edit is refused before anything moves
-            if group["algorithm"] == "muon":
-                treatment = treatment_of(group)
-                for shape in {param.shape for param in group["params"] if not is_lazy(param)}:
-                    treatment.check(shape)
-        return super()._settings(scale)
+    def check_group(self, group: Group) -> None:
+        if group["algorithm"] == "muon":
+            treatment = treatment_of(group)
+            for shape in {param.shape for param in group["params"] if not is_lazy(param)}:
+                treatment.check(shape)
 
-    def _transform(self, slots: list[Slot], stages: Stages) -> None:  # type: ignore[override]
+    def transform_directions(self, slots: list[Slot], stages: Stages) -> None:
         batches.orthogonalise_all(slots, stages, self.param_groups, self.replicas)
 
     def _complete(self, group: Group) -> None:

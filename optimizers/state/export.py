@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @torch.no_grad()
 def torch_state_dict(optimizer: FusedOptimizer) -> dict[str, Any]:
-    ours = {"params", *OPTION_DEFAULTS, *UNLISTED_DEFAULTS, *optimizer._built_options, *BOOKKEEPING}
+    ours = {"params", *OPTION_DEFAULTS, *UNLISTED_DEFAULTS, *optimizer.built_options, *BOOKKEEPING}
     states: dict[int, State] = {}
     groups, first = [], 0
     for group in optimizer.param_groups:

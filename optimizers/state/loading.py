@@ -32,7 +32,7 @@ def load(optimizer: FusedOptimizer, state_dict: Mapping[str, Any]) -> None:
     as_given, state_dict = state_dict, aligned(state_dict, optimizer.param_groups)
     check_version(state_dict)
     groups = [
-        _merged_group(saved, current, optimizer.defaults, optimizer._built_options)
+        _merged_group(saved, current, optimizer.defaults, optimizer.built_options)
         for saved, current in zip(state_dict["param_groups"], optimizer.param_groups, strict=True)
     ]
     clip_norm_of(groups)
@@ -77,12 +77,12 @@ def _loaded_state(
     states: dict[Tensor, State] = {}
     index = 0
     for saved_group, group in zip(state_dict["param_groups"], groups, strict=True):
-        recipe = optimizer._recipe(group)
+        recipe = optimizer.recipe_for(group)
         entries = _entries(state_dict, saved_group)
-        saved_options = {key: saved_group[key] for key in optimizer._built_options if key in saved_group}
+        saved_options = {key: saved_group[key] for key in optimizer.built_options if key in saved_group}
         is_ours = "format_version" in saved_group
         check_cast = CastCheck(
-            saved_group, entries, optimizer._recipe({**group, **saved_options}) if is_ours else recipe
+            saved_group, entries, optimizer.recipe_for({**group, **saved_options}) if is_ours else recipe
         )
         for position, (entry, param) in enumerate(zip(entries, group["params"], strict=True)):
             try:

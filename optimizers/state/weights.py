@@ -73,7 +73,7 @@ def refuse_while_averaged(optimizer: FusedOptimizer) -> None:
 
 
 def _require_average(optimizer: FusedOptimizer) -> None:
-    if not any(optimizer._recipe(group).averaged for group in optimizer.param_groups):
+    if not any(optimizer.recipe_for(group).averaged for group in optimizer.param_groups):
         raise ConfigError("This optimizer keeps no moving average. Build it with ema_decay, such as ema_decay=0.999.")
 
 

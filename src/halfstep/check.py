@@ -89,7 +89,7 @@ def sample_programs() -> Iterator[tuple[str, Program]]:
         cls, dtype, options = case
         param = torch.empty(128, 128, dtype=dtype)
         optimizer = cls([param], **options)
-        recipe, coded = optimizer._recipe(optimizer.param_groups[0]), options.get("gradients") == "int8"
+        recipe, coded = optimizer.recipe_for(optimizer.param_groups[0]), options.get("gradients") == "int8"
         storage = recipe.storage_for(param, CODED_GRADIENT if coded else None)
         for number, stage in enumerate(stages_of(recipe.rule, storage, _CPU)):
             yield _label(case) + ", second stage" * number, update_program(*stage)

@@ -1,0 +1,110 @@
+"""Every private name of torch that halfstep relies on. tests/test_torch_compat.py fails when torch changes one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+__all__ = ["TorchDispatchMode", "tree_map_only"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: Counts a tensor's changes in place. Writes through `.data` do not count.
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+#: A DTensor's part on this rank, without the cost of `to_local()`.
+shard_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
+#: A DTensor's mesh and placements, without the cost of its properties.
+sharding_of: Callable[[Tensor], object] = attrgetter("_spec.mesh", "_spec.placements")
+copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], Any] = torch._foreach_copy_  # type: ignore[assignment]
+zero_all: Callable[[Sequence[Tensor]], Any] = torch._foreach_zero_  # type: ignore[assignment]
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable` would import the compiler, and DTensor, with halfstep."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """torch.compile's check that later tensors are of the same kind, or None if it no longer works that way."""
+    try:
+        from torch._C._dynamo.guards import TensorGuards
+
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return guards.check if guards.check(*tensors) else None
+    except (ImportError, TypeError):
+        return None
+
+
+def current_backward() -> int | None:
+    """A number for the backward pass that is calling, if one is. A reentrant checkpoint runs passes of its own."""
+    number = torch._C._current_graph_task_id()
+    return None if number < 0 else number
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it when the current backward pass ends. If that fails, the callback is dropped instead."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def optimizer_hooks(
+    optimizer: Optimizer, event: Literal["state_dict", "load_state_dict"], when: Literal["pre", "post"]
+) -> Iterable[Callable[..., Any]]:
+    return getattr(optimizer, f"_optimizer_{event}_{when}_hooks").values()
+
+
+def skips_on_device(optimizer: Optimizer) -> bool:
+    """Whether it is one of torch's fused optimizers, which read GradScaler's `found_inf`."""
+    return bool(vars(optimizer).get("_step_supports_amp_scaling"))
+
+
+def is_flat_shard(param: Tensor) -> bool:
+    """Whether the first FSDP shows a piece of a flattened weight as this plain tensor."""
+    return hasattr(param, "_fsdp_flattened")
+
+
+def zero_owner(optimizer: Any, param: Tensor) -> int | None:
+    """The rank that has this parameter's state, if the optimizer is a ZeroRedundancyOptimizer."""
+    ranks = getattr(optimizer, "_param_to_rank", None)
+    return None if ranks is None else ranks[param]
+
+
+def shard_off_the_mesh(local: Tensor, model: Any, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
+    """A DTensor cut as `model` is, whose part stays where it is. `from_local` would move it to the mesh's device."""
+    meta = model._spec.tensor_meta._replace(shape=torch.Size(shape), stride=tuple(stride), dtype=local.dtype)
+    from torch.distributed.tensor import DTensor
+
+    return DTensor(local, type(model._spec)(model.device_mesh, model.placements, meta), requires_grad=False)
+
+
+def convert_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """As `model.to` does it, so that FSDP2 and recurrent layers update their own views of the weights."""
+    model._apply(convert)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether this CPU has matrix products in this dtype. Emulated ones are about ten times slower than fp32's."""
+    query = {torch.bfloat16: "_is_avx512_bf16_supported", torch.float16: "_is_amx_fp16_supported"}.get(dtype)
+    return query is None or getattr(torch.cpu, query, bool)()
+
+
+def fake_tensor_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def memory_tracker_class() -> Any:
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    return MemTracker
