@@ -1,7 +1,12 @@
 """The `gpu` fixture runs a test on a virtual sm_90, a virtual sm_80, and a real GPU if there is one."""
 
+import math
+
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import virtual_gpu
 from marks import ON_GPU
@@ -16,6 +21,8 @@ def virtual_gpus(request):
         virtual_gpu.install()
     if virtual_gpu.architectures != [90, 80]:
         pytest.skip("run it with: pytest -m virtual_gpu")
+    for index in 0, 1:
+        torch.cuda.synchronize(index)  # so that no test inherits unfinished work
     return [torch.device("cuda", 0), torch.device("cuda", 1)]
 
 
@@ -30,3 +37,16 @@ def gpu(request):
     if request.param == "cuda":
         return torch.device("cuda", 0)
     return request.getfixturevalue("virtual_gpus")[virtual_gpu.architectures.index(request.param)]
+
+
+@pytest.fixture
+def fake_ranks():
+    """Makes a mesh of this shape, as its first rank. The others are made up: gathering repeats this rank's values."""
+
+    def start(*shape):
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=math.prod(shape))
+        return init_device_mesh("cuda", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+
+    yield start
+    if dist.is_initialized():
+        dist.destroy_process_group()

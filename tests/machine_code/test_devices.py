@@ -5,10 +5,7 @@ from array import array
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import halfstep
 import virtual_gpu
@@ -105,20 +102,12 @@ def test_state_follows_its_parameter_to_another_device(home, away, how):
     assert {str(tensor.device) for tensor in optimizer.state[param].values()} == {away}
 
 
-@pytest.fixture
-def gpu_mesh():
-    """This build's gloo takes no CUDA tensors. With one rank, collectives that do nothing are right."""
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
-    yield DeviceMesh.from_group(dist.group.WORLD, "cuda")
-    dist.destroy_process_group()
-
-
 @pytest.mark.parametrize("offloaded", [False, True], ids=["on the GPU", "offloaded"])
-def test_fsdp2_steps_its_shards_where_they_are(offloaded, gpu_mesh):
+def test_fsdp2_steps_its_shards_where_they_are(offloaded, fake_ranks):
     torch.manual_seed(0)
     model = torch.nn.Linear(64, 80)
     twin = copy.deepcopy(model)
-    fully_shard(model, mesh=gpu_mesh, **{"offload_policy": CPUOffloadPolicy(pin_memory=False)} if offloaded else {})
+    fully_shard(model, mesh=fake_ranks(1), **{"offload_policy": CPUOffloadPolicy()} if offloaded else {})
     optimizer = halfstep.AdamW(model.parameters(), max_grad_norm=1.0, backend="fused")
     twins_optimizer = torch.optim.AdamW(twin.double().parameters())
     for seed in 1, 2:

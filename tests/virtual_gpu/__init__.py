@@ -15,6 +15,11 @@ first backward pass. cuda:0 is an sm_90 and cuda:1 an sm_80; VIRTUAL_GPUS=80 or 
         optimizer.step()
     [(launch.kernel.name, launch.kernel.registers, launch.instructions) for launch in launches]
 
+    with virtual_gpu.counting() as counts:
+        optimizer.step()
+    counts.to_device, counts.to_host, counts.syncs, counts.peak
+
+An access that is not ordered after a conflicting one on another stream raises a RuntimeError that begins with "Race".
 A misaligned access, one outside its allocation, or an address of another device raises KernelFault. An instruction
 that opcodes.py lacks raises UnknownInstruction. docs/testing.md says what the virtual GPU can and cannot show.
 
@@ -25,9 +30,21 @@ import contextlib
 import importlib.metadata
 import os
 
+from virtual_gpu.counters import counting, pinned_bytes, pinning_limit
 from virtual_gpu.errors import KernelFault, NeedsRealGpu, UnknownInstruction
 
-__all__ = ["KernelFault", "NeedsRealGpu", "UnknownInstruction", "architectures", "install", "obstacle", "recording"]
+__all__ = [
+    "KernelFault",
+    "NeedsRealGpu",
+    "UnknownInstruction",
+    "architectures",
+    "counting",
+    "install",
+    "obstacle",
+    "pinned_bytes",
+    "pinning_limit",
+    "recording",
+]
 
 architectures = []  # of cuda:0, cuda:1 and so on; empty until `install`
 _records = []

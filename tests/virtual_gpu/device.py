@@ -1,53 +1,14 @@
 """The Python side of the stand-in device: the functions of `torch.cuda`, and the methods of its storages."""
 
-import contextlib
 import ctypes
-import time
 from types import SimpleNamespace
 
 import torch
 
-from virtual_gpu import native
+from virtual_gpu import native, pinning, streams
 from virtual_gpu.errors import NeedsRealGpu
 
-
-class Stream:
-    """All work is over when its call returns, so there is never anything to wait for."""
-
-    cuda_stream = 0
-
-    def __init__(self, device=None, *_, **__):
-        self.device = torch.device("cuda", _index(device))
-
-    def query(self):
-        return True
-
-    def record_event(self, event=None):
-        return event or Event()
-
-    def synchronize(self, *_):
-        pass
-
-    wait_stream = wait_event = synchronize
-
-
-class Event:
-    def __init__(self, *_, **__):
-        self.record()
-
-    def record(self, stream=None):
-        self._seconds = time.perf_counter()
-
-    def elapsed_time(self, later):
-        return 1000 * (later._seconds - self._seconds)
-
-    query = Stream.query
-    synchronize = wait = Stream.synchronize
-
-
-def allocation_finder():
-    """The address of a C function, for the interpreter's core to call."""
-    return ctypes.cast(native.device().find_allocation, ctypes.c_void_p)
+_TOTAL_MEMORY = 1 << 34
 
 
 def owner_of(address):
@@ -75,10 +36,13 @@ def install(architectures):
     def properties(device=None):
         major, minor = divmod(architectures[_index(device)], 10)
         name = f"virtual sm_{major}{minor}"
-        return SimpleNamespace(name=name, major=major, minor=minor, total_memory=1 << 34, multi_processor_count=4)
+        return SimpleNamespace(name=name, major=major, minor=minor, total_memory=_TOTAL_MEMORY, multi_processor_count=4)
+
+    def limit_memory(fraction, device=None):
+        library.limit_memory(_index(device), ctypes.c_uint64(int(fraction * _TOTAL_MEMORY)))
 
     vars(torch.cuda).update(
-        dict.fromkeys(["_lazy_init", "init", "synchronize", "empty_cache", "set_stream"], _do_nothing),
+        dict.fromkeys(["_lazy_init", "init", "empty_cache"], _do_nothing),
         is_available=lambda: True,
         is_initialized=lambda: True,
         is_bf16_supported=lambda *_, **__: True,
@@ -88,20 +52,17 @@ def install(architectures):
         _exchange_device=exchange_device,
         _maybe_exchange_device=exchange_device,
         get_device_properties=properties,
-        Stream=Stream,
-        Event=Event,
-        current_stream=Stream,
-        default_stream=Stream,
-        stream=lambda _: contextlib.nullcontext(),
         is_current_stream_capturing=lambda: False,
         CUDAGraph=_refuse("CUDA graphs"),
-        _sleep=_refuse("work that runs behind the host"),
-        set_sync_debug_mode=_refuse("work that runs behind the host"),
+        set_sync_debug_mode=_refuse("debug mode for syncs, but `counting` counts them"),
+        set_per_process_memory_fraction=limit_memory,
+        mem_get_info=lambda device=None: (_TOTAL_MEMORY - library.allocated_bytes(_index(device)), _TOTAL_MEMORY),
         memory_allocated=lambda device=None: library.allocated_bytes(_index(device)),
         max_memory_allocated=lambda device=None: library.peak_bytes(_index(device)),
         reset_peak_memory_stats=lambda device=None: library.reset_peak(_index(device)),
     )
-    torch.Tensor.record_stream = _do_nothing
+    streams.install()
+    pinning.install()
     _replace_for_cuda(torch.Tensor, "to_sparse", _refuse("sparse tensors"))
     _share_the_cpu_generator()
     _provide_storages()
@@ -126,7 +87,7 @@ def _provide_storages():
         return as_tensor(storage).to(location).untyped_storage() if location.startswith("cuda") else None
 
     def resize(storage, size):
-        native.device().resize_storage(ctypes.c_void_p(storage._cdata), ctypes.c_size_t(size))
+        native.raise_if(native.device().resize_storage(ctypes.c_void_p(storage._cdata), ctypes.c_size_t(size)))
         return storage
 
     _replace_for_cuda(torch.UntypedStorage, "clone", lambda storage: as_tensor(storage).clone().untyped_storage())

@@ -5,7 +5,7 @@ import threading
 
 from cuda.bindings import driver as bindings
 
-from virtual_gpu import cubin
+from virtual_gpu import cubin, streams
 from virtual_gpu.errors import KernelFault
 from virtual_gpu.interpreter import Executable
 
@@ -59,6 +59,7 @@ class Driver(threading.local):
             raise NotImplementedError("The virtual GPU runs one-dimensional launches only.")
         if not (0 < grid < 2**31 and 0 < threads <= 1024 and function.parameter_bytes <= _MOST_PARAMETER_BYTES):
             return (bindings.CUresult.CUDA_ERROR_INVALID_VALUE,)
+        streams.begin_kernel(name, device, int(stream))
         first = ctypes.c_void_p.from_address(int(parameters)).value
         launch = function.run(ctypes.string_at(first, function.parameter_bytes), grid, threads, shared_bytes)
         for record in self._records:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from virtual_gpu import device, native
+from virtual_gpu import native
 from virtual_gpu.cubin import Kernel
 from virtual_gpu.decoder import Instruction, decode
 from virtual_gpu.errors import KernelFault, UnknownInstruction
@@ -32,6 +32,8 @@ class _Launch(Structure):
         ("banks", _Bytes * 4),
         ("decode", _Decode),
         ("find_allocation", c_void_p),
+        ("touch", c_void_p),
+        ("race", c_char_p),
         ("failed_at", c_uint32),
         ("failure", c_char * 320),
     )
@@ -82,11 +84,14 @@ class Executable:
         launch = _Launch(self._code, executed.ctypes.data, len(executed), grid, threads)
         launch.shared_bytes, launch.stack_bytes = kernel.shared_bytes + dynamic_shared_bytes, kernel.stack_bytes
         launch.banks[:] = [_Bytes(bank, len(bank)) for bank in banks.values()]
-        launch.device, launch.find_allocation = self.device, device.allocation_finder()
+        launch.device = self.device
+        launch.find_allocation = ctypes.cast(native.device().find_allocation, c_void_p)
+        launch.touch = ctypes.cast(native.device().touch_in_kernel, c_void_p)
         launch.decode = _Decode(self._decode)
         if not native.core().run_grid(ctypes.byref(launch)):
             error, self._decoding_error = self._decoding_error, None
             raise error or KernelFault(f"{self._describe(launch.failed_at)}: {launch.failure.decode()}.")
+        native.raise_if(launch.race)
         places = executed.nonzero()[0]
         return Launch(kernel, self.device, grid, places, executed[places])
 

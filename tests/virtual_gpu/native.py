@@ -31,8 +31,16 @@ def device():
     flags += ["-ltorch_cpu", "-lc10"]
     library = ctypes.CDLL(str(build_library("virtual-gpu-device", files, ["device/operators.cpp"], flags)))
     library.find_allocation.restype = ctypes.c_bool
-    library.allocated_bytes.restype = library.peak_bytes.restype = ctypes.c_uint64
+    for name in "allocated_bytes", "peak_bytes", "pinned_bytes", "exchange_pinning_limit":
+        getattr(library, name).restype = ctypes.c_uint64
+    library.resize_storage.restype = library.unregister_host.restype = ctypes.c_char_p
     return library
+
+
+def raise_if(error):
+    """Takes the text of an error, or None, from a function of these libraries."""
+    if error:
+        raise RuntimeError(error.decode())
 
 
 def _sources(folder):

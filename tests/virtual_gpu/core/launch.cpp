@@ -74,14 +74,33 @@ void run_block(Block& block, std::vector<Warp>& warps) {
   } while (block.arrivals);
 }
 
+// Tells the race check which bytes the launch has read and written.
+const char* find_race(Block& block) {
+  std::vector<Run>& runs = block.runs;
+  for (const Run& run : block.open_runs)
+    if (run.end) runs.push_back(run);
+  std::sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) {
+    return std::pair(a.writes, a.start) < std::pair(b.writes, b.start);
+  });
+  for (auto next = runs.begin(); next != runs.end();) {
+    Run joined = *next;
+    for (; next != runs.end() && next->writes == joined.writes && next->start <= joined.end; ++next)
+      joined.end = std::max(joined.end, next->end);
+    if (const char* race = block.launch.touch(joined.start, joined.end, joined.writes)) return race;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 extern "C" __attribute__((visibility("default"))) bool run_grid(Launch* launch) {
   Block block{*launch};
   block.last_touched.resize(launch->length);
+  block.open_runs.resize(launch->length);
   std::vector<Warp> warps((launch->threads + kLanes - 1) / kLanes);
   try {
     for (block.index = 0; block.index < launch->grid; ++block.index) run_block(block, warps);
+    launch->race = find_race(block);
     return true;
   } catch (const std::runtime_error& error) {
     snprintf(launch->failure, sizeof launch->failure, "in thread block %u, %s", block.index, error.what());

@@ -28,7 +28,17 @@ void find_allocation(const Launch& launch, u64 address, int size, Allocation& fo
   }
 }
 
-inline char* locate(Warp& warp, Space space, const Operand& operand, int lane, int size) {
+inline void note_access(Block& block, u32 instruction, u64 address, int size, bool writes) {
+  Run& run = block.open_runs[instruction];
+  if (address < run.start || address > run.end) {
+    if (run.end) block.runs.push_back(run);
+    run = {address, address, writes};
+  }
+  run.end = std::max(run.end, address + size);
+}
+
+inline char* locate(Warp& warp, Space space, const Operand& operand, int lane, int size,
+                    bool writes = false) {
   Block& block = *warp.block;
   const u64 address = warp.offset(operand, lane);
   if (address & (size - 1)) trap("address %#lx is misaligned for %d bytes", address, size);
@@ -45,6 +55,7 @@ inline char* locate(Warp& warp, Space space, const Operand& operand, int lane, i
   if (address < known.start || address + size > known.start + known.size) {
     find_allocation(block.launch, address, size, known);
   }
+  note_access(block, warp.path.next - 1, address, size, writes);
   return reinterpret_cast<char*>(address);
 }
 
@@ -68,7 +79,7 @@ void store(Warp& warp, const Instruction& op, Space space) {
   Words values[4];
   for (int n = 0; n < words; ++n) values[n] = warp.raw(op.in[1], n);
   warp.for_active([&](int lane) {
-    char* to = locate(warp, space, op.in[0], lane, size);
+    char* to = locate(warp, space, op.in[0], lane, size, true);
     if (size < 4) memcpy(to, values[0].values + lane, size);
     for (int n = 0; n < size / 4; ++n) memcpy(to + 4 * n, values[n].values + lane, 4);
   });
@@ -103,7 +114,7 @@ void atomic(Warp& warp, const Instruction& op, Space space) {
   const Lanes<u64> given = value(1), replacement = value(2);
   Lanes<u64> old = {};
   warp.for_active([&](int lane) {
-    char* at = locate(warp, space, op.in[0], lane, size);
+    char* at = locate(warp, space, op.in[0], lane, size, true);
     memcpy(old.values + lane, at, size);
     const u64 next =
         op.has(kPOPC) ? old[lane] + 1 : combined(op, size, old[lane], given[lane], replacement[lane]);

@@ -71,8 +71,16 @@ struct Launch {
   Bytes banks[4];
   bool (*decode)(u32 index);
   bool (*find_allocation)(u64 address, Allocation* found);
+  const char* (*touch)(u64 start, u64 end, bool writes);  // returns the text of a race, or null
+  const char* race;
   u32 failed_at;
   char failure[320];
+};
+
+// Bytes of global memory that were all read, or all written.
+struct Run {
+  u64 start, end;
+  bool writes;
 };
 
 struct Block {
@@ -80,6 +88,7 @@ struct Block {
   u32 index;
   std::vector<char> shared, local;
   std::vector<Allocation> last_touched;  // by each instruction
+  std::vector<Run> open_runs, runs;      // the run that each instruction is extending, and the earlier ones
   u32 arrivals = 0, votes = 0;           // at the barrier that is filling
   u32 last_arrivals = 0, last_votes = 0;
 };

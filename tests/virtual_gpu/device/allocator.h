@@ -1,14 +1,12 @@
-// Device memory is host memory, with a record of each allocation's size and device.
+// Device memory is host memory, with a record of each allocation's size, device and stream.
 #pragma once
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StorageImpl.h>
 
 #include <cstring>
-#include <map>
-#include <mutex>
 
-#include "device/runtime.h"
+#include "device/races.h"
 
 namespace virtual_gpu {
 
@@ -17,13 +15,20 @@ struct Allocation {  // as in core/warp.h
   int device;
 };
 
-struct Ledger {
-  std::mutex mutex;
-  std::map<uint64_t, Allocation> allocations;
-  std::map<int, uint64_t> allocated, peak;
+struct Block : Allocation {
+  size_t stream;
+  std::set<size_t> recorded;  // the streams given to record_stream
 };
-// Never destroyed, because tensors may outlive this library's statics.
-inline Ledger& ledger = *new Ledger;
+
+struct Usage {
+  uint64_t allocated = 0, peak = 0, limit = UINT64_MAX;
+};
+
+inline auto& blocks = *new std::map<uint64_t, Block>;
+inline auto& usages = *new std::map<int, Usage>;
+// torch hands a freed block out again at once, on the stream that allocated it. Any new block of that stream
+// could be any of them, so it inherits the accesses that these have had.
+inline auto& pools = *new std::map<size_t, std::vector<Access>>;
 
 struct Allocator final : c10::Allocator {
   static constexpr size_t kAlignment = 512;
@@ -34,20 +39,28 @@ struct Allocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     const Device device(c10::kCUDA, selected_device);
     if (!size) return {nullptr, device};
-    void* data = aligned_alloc(kAlignment, padded(size));
+    const Lock lock(mutex);
+    Usage& usage = usages[selected_device];
+    void* data = usage.allocated + size <= usage.limit ? aligned_alloc(kAlignment, padded(size)) : nullptr;
     TORCH_CHECK_WITH(OutOfMemoryError, data, "CUDA out of memory. Tried to allocate ", size, " bytes.");
     memset(data, 0xff, size);  // NaN in every float format, so that reading it before writing it shows
-    const std::lock_guard lock(ledger.mutex);
-    ledger.allocations[uint64_t(data)] = {uint64_t(data), size, selected_device};
-    ledger.peak[selected_device] =
-        std::max(ledger.peak[selected_device], ledger.allocated[selected_device] += size);
+    const uint64_t start = uint64_t(data), stream = number_of(current_stream(device));
+    blocks[start] = {{start, size, selected_device}, stream, {}};
+    spans[start] = {start + size, {}, pools[stream]};
+    usage.peak = std::max(usage.peak, usage.allocated += size);
     return {data, data, &release, device};
   }
 
   static void release(void* data) {
-    const std::lock_guard lock(ledger.mutex);
-    const Allocation allocation = ledger.allocations.extract(uint64_t(data)).mapped();
-    ledger.allocated[allocation.device] -= allocation.size;
+    const Lock lock(mutex);
+    const Block block = blocks.extract(uint64_t(data)).mapped();
+    Clock awaited;
+    for (const size_t stream : block.recorded) awaited.join(timelines[stream].clock);
+    for (Access access : forget(block.start, block.start + block.size)) {
+      access.freed = true;
+      if (!awaited.covers(access)) keep_latest(pools[block.stream], access);
+    }
+    usages[block.device].allocated -= block.size;
     free(data);
   }
 
@@ -57,36 +70,59 @@ struct Allocator final : c10::Allocator {
 inline Allocator allocator;
 REGISTER_ALLOCATOR(c10::kCUDA, &allocator)
 
-EXPORT void resize_storage(c10::StorageImpl* storage, size_t size) {
-  const c10::DeviceGuard guard(storage->device());
+// As in torch, a block's own stream needs no record, and gets none.
+inline void record_block(const void* start, Stream stream) {
+  const Lock lock(mutex);
+  const auto block = blocks.find(uint64_t(start));
+  if (block != blocks.end() && block->second.stream != number_of(stream))
+    block->second.recorded.insert(number_of(stream));
+}
+
+inline void resize_block(c10::StorageImpl& storage, size_t size) {
+  const c10::DeviceGuard guard(storage.device());
   c10::DataPtr resized = allocator.allocate(size);
-  if (const size_t kept = std::min(size, storage->nbytes())) memcpy(resized.get(), storage->data(), kept);
-  storage->set_data_ptr_noswap(std::move(resized));
-  storage->set_nbytes(size);
+  if (const size_t kept = std::min(size, storage.nbytes())) {
+    const Lock lock(mutex);
+    const Work work = enqueue(current_stream(storage.device()), "resize_");
+    touch(uint64_t(storage.data()), uint64_t(storage.data()) + kept, kRead, work);
+    touch(uint64_t(resized.get()), uint64_t(resized.get()) + kept, kWrite, work);
+    memcpy(resized.get(), storage.data(), kept);
+  }
+  storage.set_data_ptr_noswap(std::move(resized));
+  storage.set_nbytes(size);
+}
+
+EXPORT const char* resize_storage(c10::StorageImpl* storage, size_t size) {
+  return error_of([&] { resize_block(*storage, size); });
 }
 
 // Finds the allocation that holds an address, or that the address has just overrun.
 EXPORT bool find_allocation(uint64_t address, Allocation* found) {
-  const std::lock_guard lock(ledger.mutex);
-  const auto after = ledger.allocations.upper_bound(address);
-  if (after == ledger.allocations.begin()) return false;
+  const Lock lock(mutex);
+  const auto after = blocks.upper_bound(address);
+  if (after == blocks.begin()) return false;
   *found = std::prev(after)->second;
   return address - found->start < Allocator::padded(found->size);
 }
 
 EXPORT uint64_t allocated_bytes(int device) {
-  const std::lock_guard lock(ledger.mutex);
-  return ledger.allocated[device];
+  const Lock lock(mutex);
+  return usages[device].allocated;
 }
 
 EXPORT uint64_t peak_bytes(int device) {
-  const std::lock_guard lock(ledger.mutex);
-  return ledger.peak[device];
+  const Lock lock(mutex);
+  return usages[device].peak;
 }
 
 EXPORT void reset_peak(int device) {
-  const std::lock_guard lock(ledger.mutex);
-  ledger.peak[device] = ledger.allocated[device];
+  const Lock lock(mutex);
+  usages[device].peak = usages[device].allocated;
+}
+
+EXPORT void limit_memory(int device, uint64_t limit) {
+  const Lock lock(mutex);
+  usages[device].limit = limit;
 }
 
 }  // namespace virtual_gpu

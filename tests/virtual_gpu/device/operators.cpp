@@ -1,5 +1,6 @@
 // torch's operators for the stand-in device. Those that make tensors and views are here. All others run
 // their CPU kernel on copies, after the check that CUDA makes: their tensors must be on one device.
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/CPUFallback.h>
 #include <ATen/ops/_reshape_alias_native.h>
@@ -10,9 +11,11 @@
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
-#include "device/allocator.h"
+#include "device/accesses.h"
+#include "device/runtime.h"
 
 namespace virtual_gpu {
 namespace {
@@ -45,8 +48,15 @@ Tensor on_host(const Tensor& tensor) {
   return alias;
 }
 
-Tensor& copy(Tensor& to, const Tensor& from, bool) {
-  if (to.numel()) on_host(to).copy_(on_host(from));
+[[nodiscard]] auto enter_operator() {
+  return c10::make_scope_exit([before = std::exchange(inside_operator, true)] { inside_operator = before; });
+}
+
+Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
+  if (!to.numel()) return to;
+  if (!inside_operator) account_for_copy(to, from, non_blocking);
+  const auto scope = enter_operator();
+  on_host(to).copy_(on_host(from));
   return to;
 }
 
@@ -54,7 +64,7 @@ void grow_storage(const Tensor& tensor) {
   c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
   const size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
                                                          tensor.storage_offset());
-  if (needed > storage.nbytes()) resize_storage(&storage, needed);
+  if (needed > storage.nbytes()) resize_block(storage, needed);
 }
 
 const Tensor& resize(const Tensor& tensor, IntArrayRef sizes, optional<at::MemoryFormat> format) {
@@ -64,9 +74,9 @@ const Tensor& resize(const Tensor& tensor, IntArrayRef sizes, optional<at::Memor
   return tensor;
 }
 
-Tensor copy_from(const Tensor& from, const Tensor& to, bool) {
+Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
   Tensor result = to;
-  return copy(result, from, false);
+  return copy(result, from, non_blocking);
 }
 
 Tensor copy_from_and_resize(const Tensor& from, const Tensor& to) {
@@ -88,11 +98,11 @@ Tensor as_strided(const Tensor& tensor, IntArrayRef sizes, IntArrayRef strides, 
   return at::native::as_strided_tensorimpl(tensor, sizes, strides, offset);
 }
 
-at::Scalar item(const Tensor& tensor) { return on_host(tensor).item(); }
+at::Scalar item(const Tensor& tensor) { return tensor.cpu().item(); }
 
-void record_stream(Tensor&, Stream) {}
+void record_stream(Tensor& tensor, Stream stream) { record_block(tensor.storage().data(), stream); }
 
-void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+optional<Device> common_device(const c10::OperatorHandle& op, at::ArrayRef<c10::IValue> given) {
   const std::string& name = op.schema().name();
   optional<Device> device;
   const auto check = [&](const Tensor& tensor, bool may_be_scalar) {
@@ -103,15 +113,40 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     device = tensor.device();
   };
   const auto& declared = op.schema().arguments();
-  const auto given = torch::jit::last(*stack, declared.size());
   for (size_t n = 0; n < given.size(); ++n) {
-    const bool is_written = declared[n].alias_info() && declared[n].alias_info()->isWrite();
-    if (given[n].isTensor()) check(given[n].toTensor(), !is_written);
+    const bool is_read = !is_written(declared[n]);
+    if (given[n].isTensor()) check(given[n].toTensor(), is_read);
     if (!given[n].isTensorList()) continue;
-    for (const Tensor& tensor : given[n].toTensorVector()) check(tensor, !is_written && name != "aten::cat");
+    for (const Tensor& tensor : given[n].toTensorVector()) check(tensor, is_read && name != "aten::cat");
   }
-  const c10::OptionalDeviceGuard guard(device && device->is_cuda() ? device : std::nullopt);
+  return device && device->is_cuda() ? device : std::nullopt;
+}
+
+// Whether the host needs the result, as for `equal`, or its size, as for `nonzero`.
+bool makes_host_wait(const c10::OperatorHandle& op) {
+  return op.hasTag(at::Tag::data_dependent_output) ||
+         (op.hasTag(at::Tag::dynamic_output_shape) && op.schema().name() != "aten::index");
+}
+
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto& declared = op.schema().arguments();
+  const std::vector<c10::IValue> given = torch::jit::last(*stack, declared.size()).vec();
+  const c10::OptionalDeviceGuard guard(common_device(op, given));
+  if (inside_operator) return at::native::cpu_fallback(op, stack);
+  const Status status = std::exchange(last_status, kSuccess);
+  TORCH_CHECK(status == kSuccess, "CUDA error: an earlier call of the runtime failed with status ",
+              int(status));
+
+  const Stream stream = current_stream(c10::kCUDA);
+  const Work work = enqueue(stream, op.schema().name().c_str());
+  const auto scope = enter_operator();
   at::native::cpu_fallback(op, stack);
+  // Only now do the outputs have their sizes.
+  for (size_t n = 0; n < given.size(); ++n)
+    touch_on_device(given[n], is_written(declared[n]) ? kWrite : kRead, work);
+  for (const c10::IValue& result : torch::jit::last(*stack, op.schema().returns().size()))
+    touch_on_device(result, kWrite, work);
+  if (makes_host_wait(op)) synchronize(stream);
 }
 
 }  // namespace
@@ -137,6 +172,16 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
 
 TORCH_LIBRARY_IMPL(_, CUDA, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+}
+
+TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&watch_operator>());
+}
+
+EXPORT void start_devices(int count) {
+  start_runtime(count);
+  at::globalContext().lazyInitDevice(c10::kCUDA);
+  c10::impl::tls_set_dispatch_key_included(kWatchKey, true);
 }
 
 }  // namespace virtual_gpu
