@@ -1,4 +1,4 @@
-# The plain keys and their defaults are the dataclasses in training/config.py.
+# The plain keys and their defaults are the dataclasses in training/settings/config.py.
 defaults:
   - halfstep_run
   - task: byte_lm

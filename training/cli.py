@@ -19,11 +19,11 @@ from omegaconf.errors import OmegaConfBaseException
 from halfstep.errors import ConfigError, describe_unknown
 from halfstep.plugins import list_user_modules, load_plugins
 from halfstep.training import ranks
-from halfstep.training.arguments import as_typed, find_user_dir, swept_keys, text_keys
-from halfstep.training.config import describe_omegaconf_error
-from halfstep.training.devices import start_xla
 from halfstep.training.job import SWEPT_KEYS, run_job
-from halfstep.training.own_configs import check_own_configs
+from halfstep.training.model.devices import start_xla
+from halfstep.training.settings.arguments import as_typed, find_user_dir, swept_keys, text_keys
+from halfstep.training.settings.config import describe_omegaconf_error
+from halfstep.training.settings.own_configs import check_own_configs
 
 _XLA_AFTER_ANOTHER_DEVICE = re.compile(r"common\.(tpu|device)=.*,\s*(true|xla)", re.IGNORECASE)
 

@@ -22,15 +22,15 @@ from halfstep.errors import ConfigError
 from halfstep.ops.errors import KernelError
 from halfstep.plugins import load_plugins
 from halfstep.training import ranks
-from halfstep.training.assembly import Run, assemble, describe
 from halfstep.training.checkpoint.file import LAST_CHECKPOINT, claim_directory
-from halfstep.training.config import MANY_BATCHES, RunConfig, parse_config
-from halfstep.training.devices import is_out_of_memory
-from halfstep.training.loop import Loop
-from halfstep.training.records import Metrics, run_log
-from halfstep.training.run_directory import RunDirectory
-from halfstep.training.signals import StopRequest
-from halfstep.training.validation import validate
+from halfstep.training.loop.assembly import Assembly, assemble, describe
+from halfstep.training.loop.signals import StopRequest
+from halfstep.training.loop.validation import validate
+from halfstep.training.loop.windows import Loop
+from halfstep.training.model.devices import is_out_of_memory
+from halfstep.training.records.logs import Metrics, run_log
+from halfstep.training.records.run_directory import RunDirectory
+from halfstep.training.settings.config import MANY_BATCHES, RunConfig, parse_config
 
 log = logging.getLogger("halfstep")
 
@@ -106,7 +106,7 @@ class Job:
         self._directory = directory
         self._sweep_subdir = sweep_subdir
         self._swept_keys = swept_keys
-        self._run: Run | None = None
+        self._run: Assembly | None = None
 
     def train(self, composed: DictConfig) -> None:
         with ExitStack() as stack:
@@ -163,13 +163,13 @@ class Job:
             "valid_loss": state.progress.valid_loss if state else None,
             "updates": state.progress.updates if state else 0,
             "skipped": state.progress.skipped if state else 0,
-            "backend": state.updater.driver.backend if state else None,
+            "backend": state.updater.adapter.backend if state else None,
             "bytes_per_param": state.updater.bytes_per_param() if state else None,
             "step_time_ms": state.progress.step_time_ms if state else None,
             **{key: value for key, value in optional.items() if value not in (None, [])},
         }
 
-    def _open_records(self, run: Run) -> Metrics:
+    def _open_records(self, run: Assembly) -> Metrics:
         config, progress = run.state.config, run.state.progress
         with ranks.failing_together():
             metrics = Metrics(self._directory.path, config.common, config.optimization.max_update)
@@ -178,7 +178,7 @@ class Job:
             metrics.start(progress.steps, progress.updates)
         return metrics
 
-    def _only_validate(self, run: Run) -> None:
+    def _only_validate(self, run: Assembly) -> None:
         """The checkpoint has all the updates that were asked for, so its loss belongs to its own settings."""
         loss = validate(run)["valid_loss"]
         if run.state.changes:

@@ -2,8 +2,8 @@ import pytest
 import torch
 from trainer_runs import USER_DIR, assert_same_state
 
-from halfstep.training.batches import Batches
-from halfstep.training.config import DatasetConfig
+from halfstep.training.loop.batches import Batches
+from halfstep.training.settings.config import DatasetConfig
 from halfstep.training.tasks.byte_lm import ByteLM
 
 CONSTANT = ("lr_scheduler=constant", "lr_scheduler.warmup_updates=0")

@@ -17,8 +17,8 @@ from trainer_runs import (
     run_main,
 )
 
-from halfstep.training.batches import Batches
-from halfstep.training.config import DatasetConfig
+from halfstep.training.loop.batches import Batches
+from halfstep.training.settings.config import DatasetConfig
 from halfstep.training.tasks.byte_lm import ByteLM
 
 CPU = torch.device("cpu")

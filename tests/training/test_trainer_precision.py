@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional as F
 from trainer_runs import USER_DIR
 
-from halfstep.training.precision import WidenedMatmuls
+from halfstep.training.model.precision import WidenedMatmuls
 
 LONGER = ("optimization.max_update=30", "optimization.lr=3e-3")
 JUKEBOX = ("precision=fp16", "scaler=jukebox", "optimizer=jukebox_adam", "optimizer.fp16_adam_stats=true")

@@ -1,12 +1,13 @@
 """A run directory that is used again, and settings as people type them."""
 
 import pytest
+import torch
 import yaml
 from trainer_runs import Results
 
 from halfstep.training import ranks
-from halfstep.training.arguments import as_typed, text_keys
-from halfstep.training.metrics_file import drop_rows_after
+from halfstep.training.records.metrics_file import drop_rows_after
+from halfstep.training.settings.arguments import as_typed, text_keys
 
 
 def records_in(folder):
@@ -105,10 +106,10 @@ def test_the_process_group_uses_nccl_only_where_it_exists_and_outlives_an_error(
     calls = []
     for name in "RANK", "WORLD_SIZE":
         monkeypatch.setenv(name, "1")
-    monkeypatch.setattr(ranks.torch.cuda, "is_available", lambda: cuda)
-    monkeypatch.setattr(ranks.dist, "is_nccl_available", lambda: nccl)
-    monkeypatch.setattr(ranks.dist, "init_process_group", calls.append)
-    monkeypatch.setattr(ranks.dist, "destroy_process_group", lambda: calls.append("destroyed"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: nccl)
+    monkeypatch.setattr(torch.distributed, "init_process_group", calls.append)
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: calls.append("destroyed"))
     with ranks.process_group():
         pass
     with pytest.raises(RuntimeError), ranks.process_group():

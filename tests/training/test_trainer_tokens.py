@@ -7,9 +7,9 @@ import torch
 from trainer_runs import assert_same_state
 
 from halfstep.errors import ConfigError
-from halfstep.training.batches import Batches
-from halfstep.training.config import DatasetConfig
-from halfstep.training.shuffling import ComputedOrder
+from halfstep.training.loop.batches import Batches
+from halfstep.training.loop.shuffling import ComputedOrder
+from halfstep.training.settings.config import DatasetConfig
 from halfstep.training.tasks.token_lm import TokenLM
 
 IDS = np.random.default_rng(0).integers(0, 300, 401)

@@ -5,8 +5,8 @@ import os
 import pytest
 from trainer_runs import assert_same_state, mishap
 
-from halfstep.training.devices import start_xla
 from halfstep.training.loop import Loop
+from halfstep.training.model.devices import start_xla
 
 pytestmark = pytest.mark.xla
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from halfstep.optimizers.common.parameters import parameters_of
 from halfstep.training.checkpoint.store import Checkpoint
-from halfstep.training.updater import Updater
+from halfstep.training.optimization.updater import Updater
 
 Group = dict[str, Any]
 
@@ -39,7 +39,7 @@ def load_optimizer(updater: Updater, checkpoint: Checkpoint, saved: dict[str, An
     state = {}
     for index, (key, param) in enumerate(zip(keys, parameters_of(optimizer.param_groups), strict=True)):
         if (entry := saved["state"].get(key)) is not None:
-            cut = dict.fromkeys(entry, param) if not updater.driver.is_fused or _has_rows_of(param, entry) else {}
+            cut = dict.fromkeys(entry, param) if not updater.adapter.is_fused or _has_rows_of(param, entry) else {}
             state[index] = checkpoint.fetch(f"optimizer.state.{key}", entry, cut)
     groups, first = [], 0
     for source, names, settings in zip(sources, ours, configured, strict=True):

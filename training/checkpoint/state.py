@@ -16,12 +16,12 @@ from halfstep.integrations.full_precision import load_full_precision
 from halfstep.training import ranks
 from halfstep.training.checkpoint.optimizer_state import load_optimizer, names_by_group
 from halfstep.training.checkpoint.store import Checkpoint, CheckpointWriter
-from halfstep.training.config import RunConfig
-from halfstep.training.model import tied_names
-from halfstep.training.settings import BOOKKEEPING, EXECUTION, GROUPS_PREFIX, as_text, changes_between, flatten
-from halfstep.training.strategies import Strategy
+from halfstep.training.model.building import tied_names
+from halfstep.training.optimization.updater import Updater
+from halfstep.training.ranks.strategies import Strategy
+from halfstep.training.settings.config import RunConfig
+from halfstep.training.settings.dotted import BOOKKEEPING, EXECUTION, GROUPS_PREFIX, as_text, changes_between, flatten
 from halfstep.training.tasks import Task
-from halfstep.training.updater import Updater
 
 log = logging.getLogger("halfstep")
 
@@ -134,7 +134,7 @@ class TrainingState:
                     self.history.append(f"{change} after update {self.progress.updates}")
 
     def _requirements(self) -> dict[str, str]:
-        masters = " with master weights" if self.updater.driver.backend == "torch+masters" else ""
+        masters = " with master weights" if self.updater.adapter.backend == "torch+masters" else ""
         replicas = f"BMUF on {ranks.count()} ranks" if self.strategy.ranks_differ else "one set of weights"
         return {
             "optimizer": self.updater.rule + masters,

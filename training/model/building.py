@@ -15,8 +15,8 @@ from halfstep.integrations.casting import cast_model
 from halfstep.integrations.full_precision import load_full_precision
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.training import ranks
-from halfstep.training.devices import require_room
-from halfstep.training.strategies import Strategy
+from halfstep.training.model.devices import require_room
+from halfstep.training.ranks.strategies import Strategy
 from halfstep.training.tasks.base import Task, streams_weights
 
 # Small tensors are loaded together, because each load walks the whole model.

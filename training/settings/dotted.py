@@ -9,9 +9,9 @@ from typing import Any
 from halfstep.optimizers import OPTIMIZERS
 from halfstep.registry import Registry
 from halfstep.scalers import SCALERS
-from halfstep.training.config import RunConfig
+from halfstep.training.ranks.strategies import STRATEGIES
 from halfstep.training.schedules import SCHEDULES
-from halfstep.training.strategies import STRATEGIES
+from halfstep.training.settings.config import RunConfig
 from halfstep.training.tasks import TASKS
 
 REGISTRIES: tuple[Registry[Any], ...] = (TASKS, OPTIMIZERS, SCALERS, SCHEDULES, STRATEGIES)

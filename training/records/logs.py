@@ -16,8 +16,8 @@ from tqdm import tqdm
 
 from halfstep.errors import ConfigError
 from halfstep.training import ranks
-from halfstep.training.config import CommonConfig
-from halfstep.training.metrics_file import METRICS, drop_rows_after
+from halfstep.training.records.metrics_file import METRICS, drop_rows_after
+from halfstep.training.settings.config import CommonConfig
 
 log = logging.getLogger("halfstep")
 

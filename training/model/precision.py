@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from halfstep.training.config import PrecisionConfig
+from halfstep.training.settings.config import PrecisionConfig
 
 # By name, because some are private to torch. One that torch drops or renames just runs in 16 bits, more slowly.
 _ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"

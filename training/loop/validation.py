@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from halfstep.training import ranks
-from halfstep.training.assembly import Run
-from halfstep.training.devices import launch_pending
+from halfstep.training.loop.assembly import Assembly
+from halfstep.training.model.devices import launch_pending
 
 
-def validate(run: Run) -> dict[str, float]:
+def validate(run: Assembly) -> dict[str, float]:
     """Every rank calls this. Returns the keys for the metrics, or raises `FloatingPointError` on all ranks."""
     state = run.state
     losses = {"valid_loss": _mean_loss(run)}
@@ -22,15 +22,15 @@ def validate(run: Run) -> dict[str, float]:
             "Try a lower optimization.lr."
         )
         raise ranks.on_every_rank(FloatingPointError(message))
-    if state.updater.driver.averaged_groups():
-        with state.updater.driver.averaged_weights():
+    if state.updater.adapter.averaged_groups():
+        with state.updater.adapter.averaged_weights():
             losses["valid_loss_averaged"] = _mean_loss(run)
     state.progress.valid_loss, state.valid_loss_averaged = losses["valid_loss"], losses.get("valid_loss_averaged")
     return losses
 
 
 @torch.no_grad()
-def _mean_loss(run: Run) -> float:
+def _mean_loss(run: Assembly) -> float:
     state = run.state
     losses: list[tuple[Tensor, int]] = []
     # A task may have put some of its modules in eval mode, as one does to freeze a batch norm.

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from halfstep.errors import ConfigError
-from halfstep.training.config import CommonConfig
+from halfstep.training.settings.config import CommonConfig
 
 
 def set_up_execution(

@@ -20,7 +20,7 @@ from halfstep.scalers import LossScaler, MasterWeights
 Builder = Callable[..., Optimizer]
 
 
-class Driver(Protocol):
+class OptimizerAdapter(Protocol):
     """An optimizer, with whatever it cannot do by itself done for it."""
 
     optimizer: Optimizer
@@ -54,7 +54,7 @@ class Driver(Protocol):
         return nullcontext()
 
 
-class FusedDriver(Driver):
+class FusedAdapter(OptimizerAdapter):
     optimizer: FusedOptimizer
     is_fused = True
 
@@ -87,7 +87,7 @@ class FusedDriver(Driver):
         return self.optimizer.averaged_weights()
 
 
-class MastersDriver(Driver):
+class MastersAdapter(OptimizerAdapter):
     optimizer: MasterWeights
     is_fused = False
     backend = "torch+masters"
@@ -102,7 +102,7 @@ class MastersDriver(Driver):
         return self.optimizer.full_precision(param)
 
 
-class PlainDriver(Driver):
+class PlainAdapter(OptimizerAdapter):
     """Any torch optimizer, stepping on the model's own weights. It may not know about parameters with names."""
 
     is_fused = False

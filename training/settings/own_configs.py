@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 import halfstep.conf
 from halfstep.errors import ConfigError
-from halfstep.training.config import RunConfig
+from halfstep.training.settings.config import RunConfig
 
 _OURS = Path(halfstep.conf.__file__).parent
 _SECTIONS = {*RunConfig.__dataclass_fields__, "hydra", "hydra.run", "hydra.sweep", "optimization.groups"}

@@ -15,11 +15,11 @@ from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, Muon, build_optimizer
 from halfstep.scalers import build_scaler
-from halfstep.training.accumulation import GradientSums, plan_accumulation
-from halfstep.training.config import RunConfig
-from halfstep.training.drivers import Driver, FusedDriver, MastersDriver, PlainDriver
-from halfstep.training.param_groups import check_options, describe_groups, plan_groups
-from halfstep.training.strategies import Strategy
+from halfstep.training.optimization.accumulation import GradientSums, plan_accumulation
+from halfstep.training.optimization.adapters import FusedAdapter, MastersAdapter, OptimizerAdapter, PlainAdapter
+from halfstep.training.optimization.param_groups import check_options, describe_groups, plan_groups
+from halfstep.training.ranks.strategies import Strategy
+from halfstep.training.settings.config import RunConfig
 
 _ALWAYS_CONFIGURED = ("max_grad_norm", "ema_decay", "name", "algorithm")
 
@@ -59,25 +59,25 @@ class Updater:
         self.sums = GradientSums(narrow if self._accumulation.keeps_sums else ())
 
         options: dict[str, Any] = {"lr": lr}
-        kind: type[FusedDriver | MastersDriver | PlainDriver]
+        kind: type[FusedAdapter | MastersAdapter | PlainAdapter]
         if is_fused:
-            kind, options["seed"] = FusedDriver, config.common.seed
+            kind, options["seed"] = FusedAdapter, config.common.seed
             if device.type == "xla" and config.optimizer.get("backend") == "auto":
                 options["backend"] = "portable"
             if gradients == "fp32":
                 options["gradients"] = "native"  # widened below, where that can work
         else:
-            kind = MastersDriver if optimization.master_weights else PlainDriver
+            kind = MastersAdapter if optimization.master_weights else PlainAdapter
         if is_muon and config.optimizer.get("adjust_lr_fn", "") is None:
             options["adjust_lr_fn"] = (
                 "match_rms_adamw"  # Muon's default for a whole model, which groups must not change
             )
         build = functools.partial(_build, config.optimizer, **options)
         params: Any = groups or (model if is_muon else list(self.params.items()))
-        self.driver: Driver = kind(build, params, optimization.clip_norm)
-        self.optimizer = self.driver.optimizer
+        self.adapter: OptimizerAdapter = kind(build, params, optimization.clip_norm)
+        self.optimizer = self.adapter.optimizer
         if self._accumulation.widens_grad:
-            self.driver.widen_grad()
+            self.adapter.widen_grad()
         check_options(optimization, self.optimizer, is_fused)
         self._lr_scales = [float(group.get("lr", lr)) / lr for group in self.optimizer.param_groups]
 
@@ -92,10 +92,10 @@ class Updater:
         return sum(local_part(param).numel() for param in self.params.values())
 
     def bytes_per_param(self) -> float:
-        return self.driver.bytes_per_param() + self.sums.nbytes / max(self.local_size, 1)
+        return self.adapter.bytes_per_param() + self.sums.nbytes / max(self.local_size, 1)
 
     def set_lr(self, lr: Tensor) -> None:
-        rate = lr if self.driver.is_fused else float(lr)
+        rate = lr if self.adapter.is_fused else float(lr)
         scaled = {scale: rate if scale == 1 else rate * scale for scale in set(self._lr_scales)}
         # A group that the optimizer has added since follows the schedule.
         for number, group in enumerate(self.optimizer.param_groups):
@@ -103,7 +103,7 @@ class Updater:
 
     def step(self, batches: int) -> Update:
         """The caller then calls `scaler.update()`, which may raise."""
-        scale, unclipped_norm = self.scaler.scale_tensor, self.driver.clip(self.scaler, batches)
+        scale, unclipped_norm = self.scaler.scale_tensor, self.adapter.clip(self.scaler, batches)
         self.scaler.step(self.optimizer, batches=batches)
         self.optimizer.zero_grad()
         result = self.scaler.last_step
@@ -119,14 +119,14 @@ class Updater:
     def full_precision(self) -> Iterator[tuple[str, Tensor]]:
         """The fp32 values of the 16-bit weights, as far as the optimizer knows them, made one at a time."""
         for name, param in self.params.items():
-            if param.itemsize < 4 and (value := self.driver.full_precision(param)) is not None:
+            if param.itemsize < 4 and (value := self.adapter.full_precision(param)) is not None:
                 yield name, value
 
     def averages(self) -> Iterator[tuple[str, Tensor]]:
         """The moving averages, in fp32, of the weights that have one."""
-        averaged = {param for group in self.driver.averaged_groups() for param in group["params"]}
+        averaged = {param for group in self.adapter.averaged_groups() for param in group["params"]}
         for name, param in self.params.items():
-            if param in averaged and (value := self.driver.full_precision(param, averaged=True)) is not None:
+            if param in averaged and (value := self.adapter.full_precision(param, averaged=True)) is not None:
                 yield name, value
 
 

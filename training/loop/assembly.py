@@ -14,10 +14,10 @@ import torch
 from halfstep.errors import ConfigError
 from halfstep.integrations.full_precision import load_full_precision
 from halfstep.training import ranks
-from halfstep.training.batches import Batches
 from halfstep.training.checkpoint.state import TrainingState
-from halfstep.training.config import RunConfig
-from halfstep.training.devices import (
+from halfstep.training.loop.batches import Batches
+from halfstep.training.model.building import build_model, forget_low_bits
+from halfstep.training.model.devices import (
     choose_device,
     describe_device,
     launch_pending,
@@ -25,19 +25,19 @@ from halfstep.training.devices import (
     seed_device,
     xla_hardware,
 )
-from halfstep.training.execution import set_up_execution
-from halfstep.training.model import build_model, forget_low_bits
-from halfstep.training.precision import Precision
+from halfstep.training.model.execution import set_up_execution
+from halfstep.training.model.precision import Precision
+from halfstep.training.optimization.updater import Updater
+from halfstep.training.ranks.strategies import build_strategy
 from halfstep.training.schedules import SCHEDULES
-from halfstep.training.strategies import build_strategy
+from halfstep.training.settings.config import RunConfig
 from halfstep.training.tasks import TASKS
-from halfstep.training.updater import Updater
 
 log = logging.getLogger("halfstep")
 
 
 @dataclass(frozen=True)
-class Run:
+class Assembly:
     state: TrainingState
     module: torch.nn.Module  # the model as the strategy wrapped it
     batches: Batches
@@ -47,7 +47,7 @@ class Run:
     notes: list[str]  # on compiling and recomputing, for the log
 
 
-def assemble(config: RunConfig, checkpoint: Path, swept_keys: list[str]) -> Run:
+def assemble(config: RunConfig, checkpoint: Path, swept_keys: list[str]) -> Assembly:
     with ranks.failing_together():
         device = choose_device(config.common)
         precision = Precision(config.precision, device)
@@ -83,15 +83,15 @@ def assemble(config: RunConfig, checkpoint: Path, swept_keys: list[str]) -> Run:
         elif config.checkpoint.finetune_from_model is not None:
             state.load_weights(Path(config.checkpoint.finetune_from_model).expanduser())
             forget_low_bits(model)
-        updater.driver.prepare()
+        updater.adapter.prepare()
     launch_pending(device)
-    return Run(state, module, batches, lr_of, precision, device, notes)
+    return Assembly(state, module, batches, lr_of, precision, device, notes)
 
 
-def describe(run: Run) -> None:
+def describe(run: Assembly) -> None:
     config, updater = run.state.config, run.state.updater
-    cost = f", {updater.bytes_per_param():.2f} bytes per parameter" if updater.driver.is_fused else ""
-    log.info("Optimizer %s on the %s backend%s", config.optimizer["_name"], updater.driver.backend, cost)
+    cost = f", {updater.bytes_per_param():.2f} bytes per parameter" if updater.adapter.is_fused else ""
+    log.info("Optimizer %s on the %s backend%s", config.optimizer["_name"], updater.adapter.backend, cost)
     size = sum(param.numel() for param in updater.params.values())
     details = "; ".join([str(run.precision), f"scaler {config.scaler['_name']}", *run.notes])
     log.info("%s parameters on %s: %s", f"{size:,}", describe_device(run.device), details)

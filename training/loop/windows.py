@@ -20,12 +20,12 @@ import torch
 from torch import Tensor
 
 from halfstep.training import ranks
-from halfstep.training.assembly import Run, global_batch
-from halfstep.training.devices import launch_pending, seed_device
-from halfstep.training.records import Metrics
+from halfstep.training.loop.assembly import Assembly, global_batch
+from halfstep.training.loop.signals import StopRequest
+from halfstep.training.loop.validation import validate
+from halfstep.training.model.devices import launch_pending, seed_device
+from halfstep.training.records.logs import Metrics
 from halfstep.training.schedules import UpcomingRates
-from halfstep.training.signals import StopRequest
-from halfstep.training.validation import validate
 
 log = logging.getLogger("halfstep")
 
@@ -44,7 +44,7 @@ class _Window:
 
 
 class Loop:
-    def __init__(self, run: Run, metrics: Metrics, checkpoint: Path, stop: StopRequest) -> None:
+    def __init__(self, run: Assembly, metrics: Metrics, checkpoint: Path, stop: StopRequest) -> None:
         self._run = run
         self._state = run.state
         self._config = run.state.config

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import local_part
-from halfstep.training.config import MANY_BATCHES, OptimizationConfig
+from halfstep.training.settings.config import MANY_BATCHES, OptimizationConfig
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import sys
 
 import numpy as np
 import torch
 
 from halfstep.errors import ConfigError
-from halfstep.training.config import CommonConfig
+from halfstep.training.settings.config import CommonConfig
 
 
 def choose_device(config: CommonConfig) -> torch.device:
@@ -55,12 +53,6 @@ def require_room(size: float, device: torch.device, what: str) -> None:
             f"{what} would take {size / 2**30:,.1f} GiB, and this machine has {total / 2**30:,.1f} GiB of memory. "
             "Use a smaller model, smaller formats, or comm=fsdp on several machines."
         )
-
-
-def return_freed_memory() -> None:
-    """To the system. glibc keeps it otherwise; other C libraries have no such call."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

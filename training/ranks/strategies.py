@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -20,7 +22,6 @@ from halfstep.optimizers import FusedOptimizer, Muon
 from halfstep.optimizers.common.options import FLOAT_NAMES
 from halfstep.registry import Config, Registry
 from halfstep.training import ranks
-from halfstep.training.devices import return_freed_memory
 from halfstep.training.keys import check_ranges, key
 
 
@@ -190,9 +191,9 @@ class FSDPStrategy(Strategy):
         if device.type == "cpu":
             # Gathered layers come and go, and the holes that they leave in the heap would outweigh the shards.
             for unit in self._units:
-                unit.register_forward_hook(lambda *_: return_freed_memory())
+                unit.register_forward_hook(lambda *_: _return_freed_memory())
                 for param in [param for param in unit.parameters() if param.requires_grad][:1]:
-                    param.register_post_accumulate_grad_hook(lambda _: return_freed_memory())
+                    param.register_post_accumulate_grad_hook(lambda _: _return_freed_memory())
         return model
 
     def after_validation(self) -> None:
@@ -218,6 +219,12 @@ class BMUFStrategy(Strategy):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._bmuf.load_state_dict(state_dict)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed memory until it is asked to return it to the system. Other C libraries have no such call."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _fp32_islands(model: nn.Module) -> list[nn.Module]:

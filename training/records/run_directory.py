@@ -15,8 +15,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from halfstep.training import ranks
 from halfstep.training.checkpoint.file import write_atomically
-from halfstep.training.metrics_file import METRICS
-from halfstep.training.records import json_safe
+from halfstep.training.records.logs import json_safe
+from halfstep.training.records.metrics_file import METRICS
 
 log = logging.getLogger("halfstep")
 

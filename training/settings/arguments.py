@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from halfstep.errors import ConfigError
-from halfstep.training.settings import REGISTRIES, plain_sections
+from halfstep.training.settings.dotted import REGISTRIES, plain_sections
 
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^()\[\]]*[)\]])")
 _CHOICE = re.compile(r"""(?:'[^']*'|"[^"]*"|\(.*\)|\[.*\]|\{.*\}|\\.|[^,])+""")

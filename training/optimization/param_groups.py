@@ -13,7 +13,7 @@ from halfstep.errors import ConfigError
 from halfstep.integrations.groups import parameter_groups
 from halfstep.integrations.wrappers import matching_parameters
 from halfstep.optimizers.muon import roles as muon_roles
-from halfstep.training.config import OptimizationConfig, describe_unknown_key
+from halfstep.training.settings.config import OptimizationConfig, describe_unknown_key
 
 Group = dict[str, Any]
 

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import IterableDataset
 
 from halfstep.errors import ConfigError
-from halfstep.training.config import DatasetConfig
-from halfstep.training.shuffling import ComputedOrder
+from halfstep.training.loop.shuffling import ComputedOrder
+from halfstep.training.settings.config import DatasetConfig
 from halfstep.training.tasks import Samples, Task
 
 

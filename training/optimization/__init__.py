@@ -1,0 +1,1 @@
+"""A run's optimizer, its groups and its scaler, and the summing of gradients."""
