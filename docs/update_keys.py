@@ -36,7 +36,7 @@ def updated_page() -> str:
     for section, schema in plain_sections().items():
         lines += ["", f"### {section}", "", *table(section, {"": schema})]
     for registry in REGISTRIES:
-        built_in = [name for name in registry.names() if registry[name].cls.__module__.startswith("halfstep.")]
+        built_in = [name for name in registry.names() if registry[name].built_in]
         choices = ", ".join(f"`{name}`" for name in built_in)
         lines += ["", f"### {registry.group}", "", f"`{registry.group}=` takes {choices}.", ""]
         lines += table(registry.group, {name: registry[name].dataclass for name in built_in})

@@ -84,7 +84,7 @@ def _explain(error: BaseException) -> str | None:
 
 
 def _config_being_read(error: BaseException) -> str | None:
-    """Hydra does not say which file it could not decode."""
+    """The file that Hydra could not decode, which its error does not name."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_name == "load_config" and "config_path" in frame.f_locals:
             return str(frame.f_locals["config_path"])

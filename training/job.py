@@ -89,7 +89,8 @@ def _ending_for(error: Exception) -> tuple[str, str] | None:
     if is_out_of_memory(error):
         return "refused", (
             f"Out of memory ({str(error).strip() or 'on the host'}). Lower dataset.batch_size and raise "
-            "optimization.update_freq, or try common.checkpoint_activations=true, smaller formats or comm=fsdp."
+            "optimization.update_freq, or try common.checkpoint_activations=true, smaller formats or comm=fsdp. "
+            "For a Hugging Face model, `halfstep-plan MODEL --memory SIZE` says which settings fit."
         )
     if isinstance(error, FloatingPointError):
         return "diverged", str(error)
@@ -179,7 +180,7 @@ class Job:
         return metrics
 
     def _only_validate(self, run: Assembly) -> None:
-        """The checkpoint has all the updates that were asked for, so its loss belongs to its own settings."""
+        """For a checkpoint that has all its updates. If the settings differ, its loss is not this job's result."""
         loss = validate(run)["valid_loss"]
         if run.state.changes:
             self.end(

@@ -59,12 +59,10 @@ class Registry(Generic[ConfigT]):
 
         A plugin's name overrides a built-in's, so that no new built-in can break a plugin. Two plugins clash.
         """
-        # By who registers, not by the class: a plugin may register one of halfstep's classes under a name of its own.
-        built_in = sys._getframe(1).f_globals.get("__name__", "").startswith("halfstep.")
         schema = dataclass or self._config_base
 
         def decorate(cls: ClassT) -> ClassT:
-            taken = self._entries.get(name)
+            taken, built_in = self._entries.get(name), _is_built_in(cls)
             if taken and built_in and not taken.built_in:
                 return cls
             if taken and taken.built_in == built_in:
@@ -124,6 +122,15 @@ class Registry(Generic[ConfigT]):
         node: DictConfig = OmegaConf.structured(schema, flags={"allow_objects": True})
         node._name = name
         return node
+
+
+def _is_built_in(cls: type) -> bool:
+    """Whether this is one of halfstep's classes being decorated, and so not yet bound to its name in its module.
+
+    A plugin may register one of halfstep's classes too, but only after it has been defined.
+    """
+    is_defined = getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
+    return cls.__module__.startswith("halfstep.") and not is_defined
 
 
 def _values(config: object) -> dict[str, Any]:

@@ -8,13 +8,16 @@ from hydra.core.config_store import ConfigStore
 
 import halfstep
 from halfstep.optimizers import OPTIMIZERS
+from halfstep.scalers import SCALERS
+from halfstep.training.schedules import SCHEDULES
 
 
 @pytest.fixture(autouse=True)
 def scratch_registry(monkeypatch):
     store = ConfigStore.instance()
-    monkeypatch.setattr(OPTIMIZERS, "_entries", dict(OPTIMIZERS._entries))
-    monkeypatch.setitem(store.repo, "optimizer", dict(store.repo["optimizer"]))
+    for registry in OPTIMIZERS, SCALERS, SCHEDULES:
+        monkeypatch.setattr(registry, "_entries", dict(registry._entries))
+        monkeypatch.setitem(store.repo, registry.group, dict(store.repo[registry.group]))
 
 
 @dataclass
@@ -40,5 +43,16 @@ def test_a_plugin_that_registers_one_of_halfsteps_classes_is_still_a_plugin():
 
 def test_a_built_in_that_is_imported_later_gives_way():
     halfstep.register_optimizer("late")(torch.optim.RMSprop)
-    exec("halfstep.register_optimizer('late')(halfstep.SGD)", {"__name__": "halfstep.late", "halfstep": halfstep})
+    source = "@halfstep.register_optimizer('late')\nclass Late(halfstep.SGD): pass"
+    exec(source, {"__name__": "halfstep.late", "halfstep": halfstep})
     assert OPTIMIZERS["late"].cls is torch.optim.RMSprop
+
+
+@pytest.mark.parametrize(
+    ("register", "registry", "name"),
+    [(halfstep.register_scaler, SCALERS, "dynamic"), (halfstep.register_lr_scheduler, SCHEDULES, "cosine")],
+)
+def test_the_other_registries_tell_plugins_from_built_ins_too(register, registry, name):
+    assert all(registry[each].built_in for each in registry.names() if "halfstep." in registry[each].cls.__module__)
+    own = register(name)(type("Own", (registry[name].cls,), {"__module__": "acme"}))
+    assert registry[name].cls is own and not registry[name].built_in

@@ -3,6 +3,7 @@
 import errno
 import os
 import pickle
+import shutil
 import zlib
 
 import pytest
@@ -31,6 +32,18 @@ def test_a_run_resumes_exactly_across_the_layouts_and_keeps_only_its_last_shards
     assert folder.startswith("shards-4-") and run.checkpoint_path.stat().st_size < 40_000
     assert_same_state(train(*settings, into=run.folder), train(*settings))
     assert folders_in(run) == []
+
+
+@pytest.mark.parametrize("layout", [(), (SHARDED,)])
+def test_a_save_removes_the_shards_of_killed_saves_but_not_those_of_a_kept_checkpoint(train, layout):
+    run = train(*NARROW, SHARDED, "optimization.max_update=1")
+    (kept,) = folders_in(run)
+    shutil.copy(run.checkpoint_path, run.folder / "best.pt")
+    for name in "shards-2-0123abcd", ".shards.partial", "shards-of-mine":
+        shutil.copytree(run.folder / kept, run.folder / name)
+    train(*NARROW, *layout, "optimization.max_update=2", into=run.folder)
+    newest = [torch.load(run.checkpoint_path)["shards"]["folder"]] if layout else []
+    assert sorted(folders_in(run)) == sorted([kept, "shards-of-mine", *newest])
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -22,7 +22,7 @@ def names_by_group(updater: Updater) -> list[list[str]]:
 
 
 def load_optimizer(updater: Updater, checkpoint: Checkpoint, saved: dict[str, Any], regrouped: bool) -> None:
-    """Keeps this run's betas, eps, decay and clip norm, and after a change of groups all of its options."""
+    """The options that this run configures win over the saved ones. If it is `regrouped`, all its options do."""
     optimizer, ours = updater.optimizer, names_by_group(updater)
     theirs = _saved_names(checkpoint, saved, updater)
     kept = {*updater.configured_keys, *(optimizer.defaults if regrouped else ())} - {*_MEMBERSHIP, "state_formats"}
@@ -53,7 +53,7 @@ def load_optimizer(updater: Updater, checkpoint: Checkpoint, saved: dict[str, An
 
 def _require_same_algorithms(*sides: Iterable[tuple[Group, list[str]]]) -> None:
     theirs, ours = ({name: group.get("algorithm") for group, names in side for name in names} for side in sides)
-    for name in (name for name in ours if theirs.get(name, ours[name]) != ours[name]):
+    if name := next((name for name in ours if theirs.get(name, ours[name]) != ours[name]), None):
         raise ValueError(
             f"{name} was trained by {theirs[name]}, whose state {ours[name]} cannot use. "
             "Use checkpoint.finetune_from_model."
@@ -77,7 +77,7 @@ def _regrouped(groups: list[Group], theirs: list[list[str]], ours: list[list[str
         for group, names in zip(groups, theirs, strict=True)
         for name, key in zip(names, group["params"], strict=True)
     }
-    for name in sorted(places.keys() ^ {name for names in ours for name in names}):
+    if name := min(places.keys() ^ {name for names in ours for name in names}, default=None):
         there, here = ("trained", "frozen") if name in places else ("frozen", "trained")
         raise ValueError(f"{name} was {there} there, and is {here} here. Use checkpoint.finetune_from_model.")
     sources = []
@@ -88,6 +88,6 @@ def _regrouped(groups: list[Group], theirs: list[list[str]], ours: list[list[str
 
 
 def _has_rows_of(param: Tensor, entry: dict[str, Any]) -> bool:
-    """Not so for a long vector with block scales, saved unsharded. The optimizer decodes it whole, then cuts it."""
+    """Whether the entry can be cut by the parameter's rows. The block scales of a long vector cannot."""
     tensors = [value for value in entry.values() if isinstance(value, Tensor) and value.dim()]
     return all(value.shape[:1] == param.shape[:1] for value in tensors)

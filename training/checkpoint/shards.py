@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 import secrets
 import shutil
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from halfstep.errors import ConfigError
 from halfstep.training import ranks
 
 _PARTIAL = ".shards.partial"
+_FOLDER = re.compile(r"shards-\d+-[0-9a-f]{8}")
 _INDEX = ".metadata"
 _INDEX_MODULES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
 _INDEX_CLASSES = {
@@ -63,15 +65,16 @@ def write_shards(directory: Path, tensors: dict[str, Tensor], update: int) -> di
     return {"folder": name, "checksums": checksums}
 
 
-def remove_shards(folder: Path) -> None:
-    """Renames it first, so that whatever a kill leaves of it is cleared by the next save."""
-    with suppress(OSError):
-        _sync(folder.parent)  # the checkpoint that replaces it must outlive a power cut
-        shutil.rmtree(folder.rename(folder.with_name(_PARTIAL)))
+def remove_shards(directory: Path, needed: Collection[str]) -> None:
+    """Removes every folder that a save has made there, but the `needed` ones."""
+    _sync(directory)  # the checkpoint that replaces them must outlive a power cut
+    for folder in directory.glob("*shards*"):
+        if folder.name == _PARTIAL or (_FOLDER.fullmatch(folder.name) and folder.name not in needed):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
-class Shards:
-    """Reads without talking to other ranks. They share out the checksums, so all must agree before they go on."""
+class ShardReader:
+    """Makes no collective call. Each rank checks only some of the files, so use it inside `ranks.failing_together`."""
 
     def __init__(self, checkpoint: Path, record: dict[str, Any]) -> None:
         self._checkpoint = checkpoint

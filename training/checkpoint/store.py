@@ -7,7 +7,6 @@ In the sharded layout it has an empty tensor on the meta device in place of each
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +39,7 @@ _SECTIONS = {
 
 
 class CheckpointWriter:
-    """One save. Every rank makes the same calls in the same order. Those that do not `keep` tensors get Nones."""
+    """One save. Every rank makes the same calls in the same order. Without `keep`, a rank gets None for each tensor."""
 
     def __init__(self, path: Path, sharded: bool, keep: bool) -> None:
         self._path = path
@@ -48,7 +47,7 @@ class CheckpointWriter:
         self._in_shards: dict[str, Tensor] | None = {} if sharded else None
 
     def add(self, prefix: str, entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-        """What stands for these entries in the file."""
+        """Returns what the file should hold for these entries: their values, or placeholders if shards hold them."""
         stored = {}
         for name, value in entries:
             if self._in_shards is not None and isinstance(value, Tensor) and value.dim() and value.numel():
@@ -66,28 +65,18 @@ class CheckpointWriter:
         return tree_map_only(Tensor, gather, values)
 
     def commit(self, contents: dict[str, Any]) -> None:
+        _remove_unused_shards(self._path)  # a killed save may have left some, and this one needs the room
         if self._in_shards is not None:
             from halfstep.training.checkpoint.shards import write_shards  # it adds half a second to a start
 
             shards = write_shards(self._path.parent, self._in_shards, contents["progress"]["updates"])
             contents = {**contents, "format_version": SHARDED_VERSION, "shards": shards}
         with ranks.failing_together():
-            if ranks.rank() == 0:
-                self._replace(contents)
-
-    def _replace(self, contents: dict[str, Any]) -> None:
-        unneeded = _shards_named_by(self._path)
-        try:
-            write_checkpoint(self._path, contents)
-        except OSError:
-            unneeded = contents.get("shards")
-            raise
-        finally:
-            # The file is asked again, because Ctrl-C may have come on either side of the rename.
-            if unneeded and unneeded != _shards_named_by(self._path):
-                from halfstep.training.checkpoint.shards import remove_shards
-
-                remove_shards(self._path.with_name(Path(unneeded["folder"]).name))
+            try:
+                if ranks.rank() == 0:
+                    write_checkpoint(self._path, contents)
+            finally:
+                _remove_unused_shards(self._path)
 
 
 class Checkpoint:
@@ -100,9 +89,9 @@ class Checkpoint:
         if missing := {*_SECTIONS, *["shards"] * sharded} - self.contents.keys():
             raise ConfigError(f"{path} is not a checkpoint of this trainer: it lacks {', '.join(sorted(missing))}.")
         if sharded:
-            from halfstep.training.checkpoint.shards import Shards
+            from halfstep.training.checkpoint.shards import ShardReader
 
-            self._shards = Shards(self.path, self.contents["shards"])
+            self._shards = ShardReader(self.path, self.contents["shards"])
 
     def fetch(self, prefix: str, entries: Mapping[str, Any], cut_like: Mapping[str, Any]) -> dict[str, Any]:
         """The entries' values. Of a tensor whose name has a sharded one in `cut_like`, only this rank's rows."""
@@ -135,14 +124,26 @@ class Checkpoint:
 
 
 def _own_rows(tensor: Tensor, like: Any) -> Tensor:
-    """A view, cut as FSDP cuts. torch's own way would first copy the whole tensor to the device."""
+    """A view of the rows that FSDP gives this rank. `distribute_tensor` would copy all rows to the device."""
     mesh = like.device_mesh
     rows = -(-len(tensor) // mesh.size())
     return tensor[mesh.get_local_rank() * rows :][:rows]
 
 
-def _shards_named_by(path: Path) -> dict[str, Any] | None:
-    with suppress(Exception):  # there may be no file yet, and a damaged one must not stop the save
-        if any(path.parent.glob("shards-*")):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True).get("shards")
-    return None
+def _remove_unused_shards(checkpoint: Path) -> None:
+    """Keeps the folders that a checkpoint beside them names, so that a renamed or copied one stays whole."""
+    directory = checkpoint.parent
+    if ranks.rank() > 0 or not any(directory.glob("*shards*")):
+        return
+    from halfstep.training.checkpoint.shards import remove_shards
+
+    needed = set()
+    for file in filter(Path.is_file, directory.glob("[!.]*")):
+        try:
+            needed.add(torch.load(file, map_location="cpu", weights_only=True, mmap=True)["shards"]["folder"])
+        except KeyError:  # it holds all its tensors itself
+            continue
+        except Exception:  # other files fail in a dozen ways
+            if file == checkpoint:
+                return  # it may need any of the folders
+    remove_shards(directory, needed)

@@ -36,7 +36,7 @@ _LONGEST_WINDOW = 10_000
 
 @dataclass
 class _Window:
-    """One rank's account of a window."""
+    """What one rank measured in a window, and whether it must stop."""
 
     steps: list[dict[str, Any]]
     overflow_error: str | None

@@ -58,14 +58,14 @@ def build_model(task: Task, dtype: torch.dtype, device: torch.device, strategy: 
 
 
 def tied_names(model: nn.Module) -> dict[str, str]:
-    """The first name of each parameter that has several, by each of the others."""
+    """Maps each further name of a tied parameter to its first name."""
     first_names = {param: name for name, param in model.named_parameters()}
     everyone = model.named_parameters(remove_duplicate=False)
     return {name: first_names[param] for name, param in everyone if name != first_names[param]}
 
 
 def forget_low_bits(model: nn.Module) -> None:
-    """Frees those that no optimizer has taken, such as a frozen weight's."""
+    """Frees the low bits that no optimizer has taken, such as a frozen weight's."""
     low_bits.keep(model, dict.fromkeys(map(id, model.parameters())))
 
 

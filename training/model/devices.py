@@ -44,7 +44,7 @@ def xla_hardware() -> str:
 
 
 def require_room(size: float, device: torch.device, what: str) -> None:
-    """A GPU that is too small raises an error. A host would hand out the memory, and later kill the process."""
+    """Refuses a size beyond the host's memory. Unlike a GPU, the host would grant it and later kill the process."""
     if device.type != "cpu" or "SC_PHYS_PAGES" not in getattr(os, "sysconf_names", ()):
         return
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

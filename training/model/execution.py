@@ -18,7 +18,7 @@ from halfstep.training.settings.config import CommonConfig
 def set_up_execution(
     model: nn.Module, layers: list[nn.Module], config: CommonConfig, device: torch.device, sharded: bool
 ) -> list[str]:
-    """Returns what it did, for the log."""
+    """Compiles and checkpoints as `config` asks, and returns notes on that for the log."""
     notes = []
     if device.type == "xla" and (config.compile or config.checkpoint_activations):
         raise ConfigError(
@@ -59,7 +59,7 @@ def _recomputed(layer: nn.Module, forward: Callable[..., Any]) -> Callable[..., 
 
 @contextmanager
 def _statistics_restored(layer: nn.Module) -> Iterator[None]:
-    """A batch norm would otherwise count each batch twice."""
+    """Restores the running statistics after recomputing, or a batch norm would count each batch twice."""
     norms = (module for module in layer.modules() if getattr(module, "running_var", None) is not None)
     before = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers(recurse=False)]
     try:

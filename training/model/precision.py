@@ -72,11 +72,11 @@ class Precision:
         return text.replace("torch.", "") + (", matmuls through fp32" if self.widens_matmuls else "")
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """For the forward pass."""
+        """The context of the forward pass."""
         return torch.autocast(self._device.type, self.arithmetic) if self._autocasts else nullcontext()
 
     def matmuls(self) -> AbstractContextManager[Any]:
-        """For both passes."""
+        """The context of the forward and the backward pass."""
         return WidenedMatmuls(self.arithmetic) if self.widens_matmuls else nullcontext()
 
 

@@ -24,7 +24,7 @@ class Accumulation:
 
 
 def plan_accumulation(config: OptimizationConfig, gradients: str, is_16_bit: bool, can_widen: bool) -> Accumulation:
-    """An fp32 `.grad` is the cheaper way, where the optimizer, the strategy and torch all accept one."""
+    """Decides how batches are summed. It prefers an fp32 `.grad`, which is cheaper than sums beside `.grad`."""
     batches, exact = config.update_freq, config.exact_accumulation
     if gradients == "release" and batches > 1:
         raise ConfigError(
@@ -54,7 +54,7 @@ class GradientSums:
 
     @torch.no_grad()
     def take(self) -> None:
-        """After each backward pass but the last."""
+        """Adds each `.grad` to its sum and clears it. Call it after each backward pass but the last."""
         for param in self.params:
             if param.grad is not None:
                 earlier = self._sums.get(param)
@@ -63,7 +63,7 @@ class GradientSums:
 
     @torch.no_grad()
     def hand_back(self) -> None:
-        """Before the last backward pass, in which DDP sends `.grad` away. So the sum is rounded twice in all."""
+        """Puts the sums in `.grad`, rounded. Call it before the last backward pass, during which DDP reduces them."""
         while self._sums:
             param, total = self._sums.popitem()
             param.grad = total.to(param.dtype)

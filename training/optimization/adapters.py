@@ -21,7 +21,7 @@ Builder = Callable[..., Optimizer]
 
 
 class OptimizerAdapter(Protocol):
-    """An optimizer, with whatever it cannot do by itself done for it."""
+    """What the trainer needs of an optimizer. An adapter supplies what its kind of optimizer lacks."""
 
     optimizer: Optimizer
     #: Whether it is halfstep's own: it allocates its state ahead of time, and reads the lr on the device.
@@ -46,11 +46,11 @@ class OptimizerAdapter(Protocol):
         """Makes `.grad` fp32. Asked only of a fused optimizer."""
 
     def averaged_groups(self) -> list[dict[str, Any]]:
-        """Those whose weights have a moving average."""
+        """The parameter groups whose weights have a moving average."""
         return []
 
     def averaged_weights(self) -> AbstractContextManager[None]:
-        """Inside it, the model holds those averages."""
+        """A context in which the model holds its moving averages."""
         return nullcontext()
 
 

@@ -56,7 +56,7 @@ def plan_groups(model: nn.Module, config: OptimizationConfig, lr: float, for_muo
 
 
 def check_options(config: OptimizationConfig, optimizer: Optimizer, is_fused: bool) -> None:
-    """An optimizer keeps a key that it does not know, and ignores it."""
+    """Refuses unknown keys in the groups, which an optimizer would keep and ignore."""
     known = {"match", "lr_scale", *optimizer.defaults, *["ema_decay"] * is_fused} - {*_FOR_THE_WHOLE_RUN, *_BOOKKEEPING}
     for name, settings in config.groups.items():
         for key in settings or ():
@@ -92,7 +92,7 @@ def _parse(name: str, settings: Any, lr: float) -> tuple[list[str], Group]:
             f"{where} needs `match`: a pattern of parameter names such as '*.bias', or a list of them. "
             f"Quote one that looks like a number. It has {settings!r}."
         )
-    for key in options.keys() & _FOR_THE_WHOLE_RUN.keys():
+    if key := min(options.keys() & _FOR_THE_WHOLE_RUN.keys(), default=None):
         raise ConfigError(f"{where} cannot set {key}. {_FOR_THE_WHOLE_RUN[key]}.")
     scale = options.pop("lr_scale", 1)
     if type(scale) not in (int, float) or not 0 <= scale < math.inf:

@@ -26,7 +26,7 @@ _ALWAYS_CONFIGURED = ("max_grad_norm", "ema_decay", "name", "algorithm")
 
 @dataclass(frozen=True)
 class Update:
-    """What a step left on the device."""
+    """The results of one step, still on the device."""
 
     grad_norm: Tensor
     loss_scale: Tensor
@@ -34,7 +34,7 @@ class Update:
 
 
 class Updater:
-    """By default, an optimizer that is not fused gets `MasterWeights`."""
+    """Owns the optimizer and the scaler. By default, an optimizer that is not fused is wrapped in `MasterWeights`."""
 
     def __init__(self, model: nn.Module, config: RunConfig, device: torch.device, strategy: Strategy) -> None:
         optimization = config.optimization
@@ -131,7 +131,7 @@ class Updater:
 
 
 def _build(config: dict[str, Any], params: Any, **settings: Any) -> Optimizer:
-    """A downstream optimizer refuses a value with torch's `ValueError`, which must not end a sweep."""
+    """Turns the `ValueError` with which a plugin's optimizer refuses a value into a refusal, so a sweep goes on."""
     try:
         return build_optimizer(config, params, **settings)
     except ConfigError as error:

@@ -1,4 +1,4 @@
-"""The processes that torchrun started, and the little they must agree on. One process is a group of one."""
+"""Lets the processes that torchrun started exchange values and errors. All of it works in one process too."""
 
 from __future__ import annotations
 

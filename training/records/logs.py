@@ -125,5 +125,5 @@ def _import_tensorboard() -> Any:
 
 
 def json_safe(row: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity."""
+    """The row with None for NaN and infinity, which JSON lacks."""
     return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}

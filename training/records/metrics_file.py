@@ -34,7 +34,7 @@ def read_rows(path: Path) -> tuple[list[dict[str, Any]], list[int]]:
 
 
 def drop_rows_after(path: Path, steps: int) -> None:
-    """A killed run may have logged steps, or half a line, that its checkpoint lacks. They are about to run again."""
+    """Cuts off the steps, or half a line, that a killed run logged after its checkpoint. They will run again."""
     path.touch()
     with path.open("rb+") as stream:
         kept, last = 0, b"\n"

@@ -31,7 +31,7 @@ def text_keys() -> set[str]:
 
 
 def as_typed(argument: str, sweeps: bool, text_keys: Collection[str]) -> str:
-    """Accents and brackets are common in paths, and a folder named 1.10 is not the number 1.1."""
+    """Quotes a value that Hydra would reject, such as a path with brackets, or misread, such as the folder 1.10."""
     key, equals, value = argument.partition("=")
     if argument.startswith("-") or not equals:
         return argument
@@ -49,7 +49,7 @@ def swept_keys(arguments: list[str]) -> list[str]:
 
 
 def find_user_dir(arguments: list[str], sweeps: bool) -> str | None:
-    """Read from the command line, because plugins must register before Hydra composes."""
+    """`common.user_dir` from the command line. It is needed before Hydra composes, so that plugins can register."""
     given = [argument for argument in arguments if argument.lstrip("+").startswith("common.user_dir=")]
     if not given:
         return None

@@ -167,7 +167,7 @@ def describe_omegaconf_error(error: OmegaConfBaseException) -> str:
 
 
 def describe_unknown_key(full_key: str, siblings: Collection[str]) -> str:
-    """Names are compared without their section, which all of them share and which would make any two look alike."""
+    """A message that suggests the nearest key. Sections are left out of the comparison, or all would look alike."""
     if full_key in _ELSEWHERE:
         return f"Unknown key {full_key!r}. A run sets this as {_ELSEWHERE[full_key]}."
     name = full_key.rpartition(".")[2]

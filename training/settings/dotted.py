@@ -50,7 +50,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def as_text(config: RunConfig) -> dict[str, str]:
-    """As text, so that no object of a plugin's config reaches a checkpoint."""
+    """Every setting as a string, so that no object of a plugin's config reaches a checkpoint."""
     return {name: str(value) for name, value in flatten(dataclasses.asdict(config))}
 
 
@@ -59,7 +59,7 @@ def plain_sections() -> dict[str, type]:
 
 
 def defaults_for(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """What stands in for the keys that halfstep has gained since `settings` were recorded."""
+    """The default of each key, for those that halfstep has gained since `settings` were recorded."""
     schemas = plain_sections()
     for registry in REGISTRIES:
         if (name := settings.get(f"{registry.group}._name")) in registry.names():
@@ -73,7 +73,7 @@ def defaults_for(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_builtin(schema: type) -> bool:
-    """A plugin may be absent where a report is made, and that must not change the report."""
+    """Only halfstep's own defaults count, so that a report is the same with and without the plugins installed."""
     return schema.__module__.startswith("halfstep.")
 
 

@@ -33,7 +33,8 @@ class TokenFile:
         # Only these ids are mapped, and only for now. A lasting map would keep every page that was read resident.
         window = np.memmap(self.path, self.dtype, "r", self.header_bytes + start * self.dtype.itemsize, (count,))
         ids = np.array(window, dtype=np.int64)
-        for at in np.flatnonzero((ids < 0) | (ids >= vocab_size))[:1]:
+        if (outside := (ids < 0) | (ids >= vocab_size)).any():
+            at = outside.argmax()
             raise ConfigError(
                 f"{self.path}, read as {self.dtype.name}, has the id {ids[at]} at position {start + at}, and "
                 f"task.vocab_size is {vocab_size}. Raise task.vocab_size, or correct task.dtype."

@@ -47,8 +47,8 @@ class TokenLM(LanguageModel):
             numbers, held_out = range(len(samples)), self.config.held_out(len(samples))
             return Subset(samples, numbers[:-held_out]), Subset(samples, numbers[-held_out:])
         train, valid = self._open("data", needed=1), self._open("valid_data", needed=1)
-        for path in sorted(train.paths & valid.paths):
-            raise ConfigError(f"{path} is in both task.data and task.valid_data. Keep the held-out files apart.")
+        if shared := train.paths & valid.paths:
+            raise ConfigError(f"{min(shared)} is in both task.data and task.valid_data. Keep the held-out files apart.")
         return train, valid
 
     def _open(self, name: str, needed: int) -> TokenSamples:
