@@ -37,11 +37,11 @@ def our_muon(params: list[Tensor], **options: Any) -> halfstep.Muon:
     return halfstep.Muon(groups, backend="fused", **options)
 
 
-def bare_products(params: list[Tensor], dtype: torch.dtype) -> Step:
-    """Three products for each of the five iterations, batched by shape, into buffers that already exist."""
+def bare_products(matrices: list[Tensor], dtype: torch.dtype) -> Step:
+    """The ordinary iteration's three products for each of five steps, batched by shape, into existing buffers."""
     batches = []
-    for (rows, columns), count in collections.Counter(tuple(sorted(p.shape)) for p in divided(params)[0]).items():
-        x = torch.randn(count, rows, columns, device=params[0].device).div(math.sqrt(columns)).to(dtype)
+    for (rows, columns), count in collections.Counter(tuple(sorted(p.shape)) for p in matrices).items():
+        x = torch.randn(count, rows, columns, device=matrices[0].device).div(math.sqrt(columns)).to(dtype)
         batches.append((x, x.new_empty(count, rows, rows), x.new_empty(count, rows, rows), torch.empty_like(x)))
 
     def step() -> None:
@@ -85,13 +85,24 @@ def show(title: str, steps: Mapping[str, Step], baselines: int, device: torch.de
 def time_muon(shapes: Shapes, device: torch.device, rounds: int) -> None:
     dtype, make = fastest_dtype(device), functools.partial(parameters, shapes, device=device)
     steps = {
-        "bare products": bare_products(make(torch.float32), dtype),
+        "bare products": bare_products(divided(make(torch.float32))[0], dtype),
         "torch Muon + fused AdamW": torch_muon(make(torch.float32), dtype),
         "halfstep fp32": our_muon(make(torch.float32)).step,
         "halfstep bf16, split16, clipped": our_muon(make(torch.bfloat16), max_grad_norm=1.0).step,
         "halfstep bf16, int8 momentum, split8, clipped": our_muon(make(torch.bfloat16), max_grad_norm=1.0, **LEAN).step,
     }
     show(f"Muon, products in {dtype}", steps, 2, device, rounds)
+
+
+def time_gram(shapes: Shapes, device: torch.device, rounds: int) -> None:
+    """The whole step on the matrices of 4 to 1, which take the Gram iteration."""
+    wide = [shape for shape in shapes if len(shape) == 2 and max(shape) == 4 * min(shape)]
+    dtype, make = fastest_dtype(device), functools.partial(parameters, wide, device=device)
+    steps = {
+        "halfstep fp32": halfstep.Muon(make(torch.float32), backend="fused").step,
+        "ordinary iteration's bare products": bare_products(make(torch.float32), dtype),
+    }
+    show(f"Muon on matrices of 4 to 1, in {dtype}", steps, 1, device, rounds)
 
 
 def time_sgd(shapes: Shapes, device: torch.device, rounds: int) -> None:
@@ -123,6 +134,7 @@ def measure_memory(shapes: Shapes, device: torch.device, rounds: int) -> None:
 
 PARTS: dict[str, Callable[[Shapes, torch.device, int], None]] = {
     "muon": time_muon,
+    "gram": time_gram,
     "sgd": time_sgd,
     "memory": measure_memory,
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,8 +9,7 @@ from torch import nn
 
 from halfstep.errors import ConfigError
 from halfstep.integrations.wrappers import matching_parameters, plain_model, plain_name
-
-_NORM_CLASS = re.compile(r"Norm(\dd)?$")  # most libraries define their own RMSNorm, so no base class will do
+from halfstep.optimizers.common.layers import roles_in
 
 
 def parameter_groups(
@@ -24,13 +22,7 @@ def parameter_groups(
     """
     model = plain_model(model)
     exempt = matching_parameters(model, no_decay, "no_decay")
-    for module in model.modules():
-        is_norm = _NORM_CLASS.search(type(module).__name__)
-        for name, param in module.named_parameters(recurse=False):
-            # A lazy parameter has no shape yet.
-            is_vector = not nn.parameter.is_lazy(param) and param.dim() < 2
-            if is_vector or is_norm or name.startswith("bias") or name.endswith("bias"):
-                exempt.add(id(param))
+    exempt |= {id(param) for _, param, role in roles_in(model) if role.kind == "bias_or_norm"}
     groups = []
     for decays in True, False:
         members = {

@@ -14,8 +14,7 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig
 
 import halfstep.conf  # noqa: F401  (a launcher's worker needs the built-in task too)
 from halfstep.errors import ConfigError
@@ -30,7 +29,7 @@ from halfstep.training.loop.windows import Loop
 from halfstep.training.model.devices import is_out_of_memory
 from halfstep.training.records.logs import Metrics, run_log
 from halfstep.training.records.run_directory import RunDirectory
-from halfstep.training.settings.config import MANY_BATCHES, RunConfig, parse_config
+from halfstep.training.settings.config import RunConfig, parse_config
 
 log = logging.getLogger("halfstep")
 
@@ -42,7 +41,6 @@ def run_job(composed: DictConfig) -> float:
     """Returns the validation loss. In a sweep, a job that did not train to its end returns infinity."""
     hydra = HydraConfig.get()
     in_sweep = hydra.mode == RunMode.MULTIRUN
-    _honour_native_gradients(composed, hydra.overrides.task)
     directory = RunDirectory(Path(ranks.gather(hydra.runtime.output_dir)[0]), composed)
     swept_keys = [*os.environ.get(SWEPT_KEYS, "").split(), *(hydra.sweeper.get("params") or ())]
     job = Job(directory, str(hydra.sweep.subdir), swept_keys) if in_sweep else Job(directory, "", [])
@@ -70,16 +68,6 @@ def run_job(composed: DictConfig) -> float:
     if in_sweep and job.status != "interrupted":
         return math.inf  # Optuna would take NaN for a broken trial, and end the sweep
     raise SystemExit(1)
-
-
-def _honour_native_gradients(composed: DictConfig, overrides: list[str]) -> None:
-    """`native` is also the default, so only the command line shows that someone wants it for many batches."""
-    typed: Any = OmegaConf.to_container(overrides, resolve=False)  # another override may hold an interpolation
-    if "optimizer.gradients=native" in (override.lstrip("+") for override in typed):
-        with suppress(OmegaConfBaseException):  # parsing the config explains it
-            optimization = composed.optimization
-            if optimization.exact_accumulation is None and optimization.update_freq >= MANY_BATCHES:
-                optimization.exact_accumulation = False
 
 
 def _ending_for(error: Exception) -> tuple[str, str] | None:

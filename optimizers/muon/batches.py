@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.nn.parameter import is_lazy
 
 from halfstep.ops.step.phases import Stages
 from halfstep.ops.step.slot import Slot
@@ -16,6 +18,7 @@ from halfstep.ops.tensors import memory
 from halfstep.optimizers.common.options import Group
 from halfstep.optimizers.muon import ranks
 from halfstep.optimizers.muon.matrices import Treatment, treatment_of
+from halfstep.optimizers.muon.rule import muon_rule
 
 # The elements that one rank orthogonalises at once. A GPU needs many to be kept busy; a CPU gains nothing from that.
 CPU_BATCH, ACCELERATOR_BATCH = 1 << 22, 1 << 25
@@ -34,11 +37,27 @@ def orthogonalise_all(
         _run(members, treatment, stages, replicas)
 
 
+def scratch_bytes(group: Group) -> int:
+    """For the group's largest batch: its directions, and the buffers of the iteration."""
+    treatment, rule, peak = treatment_of(group), muon_rule(group["matmul_dtype"]), 0
+    trained = (p for p in group["params"] if p.requires_grad and not is_lazy(p) and p.numel())
+    for (shape, dtype, device), count in Counter((p.shape, p.dtype, p.device) for p in trained).items():
+        limit = _limit_on(device)
+        batch = torch.empty((min(count, max(limit // shape.numel(), 1)), *shape), device="meta")
+        itemsize = (dtype if dtype == torch.float64 else rule.scratch_dtype(device)).itemsize
+        peak = max(peak, (batch.numel() + treatment.scratch_elements(batch, limit)) * itemsize)
+    return peak
+
+
+def _limit_on(device: torch.device) -> int:
+    return CPU_BATCH if device.type == "cpu" else ACCELERATOR_BATCH
+
+
 def _run(slots: list[Slot], treatment: Treatment, stages: Stages, replicas: dist.ProcessGroup | None) -> None:
-    """Every rank must make the same batches, so their size depends on whole parameters, never on this rank's parts."""
+    """Takes slots of one kind through the stages, in batches that are the same on every rank."""
     param, local, dtype = slots[0].param, slots[0].weight, slots[0].storage.weight.dtype
     assert dtype is not None
-    limit = CPU_BATCH if local.is_cpu else ACCELERATOR_BATCH
+    limit = _limit_on(local.device)
     teams = ranks.teams_for(param, treatment.is_stack(param.shape), replicas)
     size = max(limit // max(ranks.gathered_size(param, teams), 1), 1) * math.prod(team.size for team in teams)
     for first in range(0, len(slots), size):

@@ -5,15 +5,15 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from halfstep.errors import ConfigError
-from halfstep.optimizers.common.options import Group
-from halfstep.optimizers.muon import roles
+from halfstep.optimizers.common import layers
+from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.muon.matrices import Split, parse_split, treatment_of
 from halfstep.optimizers.state.matching import without_wrappers
 
@@ -22,22 +22,34 @@ Member = tuple[Any, Any, Group]  # a parameter's name or None, the parameter, an
 logger = logging.getLogger(__name__)
 
 
+class Division(NamedTuple):
+    groups: list[Group]
+    chose: bool  # whether the choice between the algorithms was made here
+    is_new: bool  # whether a release that knew no parametrizations, adapters or "use_muon" divided them otherwise
+
+
 def divide(
-    params: Any, adamw: str | Iterable[str] = (), splits: Mapping[str, Split] | None = None
-) -> tuple[list[Group], bool]:
-    """The groups, and whether the choice between the algorithms was made here."""
+    params: Any, adamw: str | Iterable[str] = (), splits: Mapping[str, Split] | None = None, see_through: bool = True
+) -> Division:
     if isinstance(params, Tensor):
         raise TypeError("Muon takes a model, or an iterable of parameters or of groups, not one tensor.")
     divided = isinstance(params, nn.Module)
     if divided:
-        given: list[tuple[Group, list[Member]]] = [({}, list(roles.in_model(params)))]
+        given: list[tuple[Group, list[Member]]] = [({}, members_in(params, see_through))]
         if not given[0][1]:
             raise ConfigError(f"This {type(params).__name__} has no parameter with requires_grad=True.")
+        earlier = members_in(params, see_through=False)
     else:
         groups = list(params)
         groups = groups if not groups or isinstance(groups[0], dict) else [{"params": groups}]
-        given = [(group, _judged(group)) for group in groups]
+        if stray := [group for group in groups if not isinstance(group, dict)]:
+            raise TypeError(f"A parameter group must be a dict, not {type(stray[0]).__name__}.")
+        earlier = [member for group in groups for member in _judged(group, see_through=False)]
+        for group in groups:
+            settle_algorithm(group)
+        given = [(group, _judged(group, see_through)) for group in groups]
     everyone = [member for _, members in given for member in members]
+    is_new = [member[2] for member in everyone] != [member[2] for member in earlier]
     for pattern in [adamw] if isinstance(adamw, str) else adamw:
         for options in _matching(everyone, pattern, "adamw"):
             options["algorithm"] = "adamw"
@@ -48,7 +60,24 @@ def divide(
     divided |= any(options["algorithm"] == "adamw" for options in open_choices)
     if divided:
         _warn_of_doubts(everyone, saw_modules=isinstance(params, nn.Module))
-    return [part for group, members in given for part in _parts(group, members)], divided
+    return Division([part for group, members in given for part in _parts(group, members)], divided, is_new)
+
+
+def members_in(model: nn.Module, see_through: bool = True) -> list[Member]:
+    """Each trainable parameter with its name and its group options. Biases and norms do not decay."""
+    return [
+        (name, param, {**_options_for(role), **({"weight_decay": 0.0} if role.kind == "bias_or_norm" else {})})
+        for name, param, role in layers.roles_in(model, see_through)
+    ]
+
+
+def settle_algorithm(group: Group) -> None:
+    """Turns "use_muon", the key of Muon's reference implementation, into the group's "algorithm"."""
+    if "use_muon" not in group:
+        return
+    algorithm = "muon" if parse_flag("use_muon", group["use_muon"]) else "adamw"
+    if group.setdefault("algorithm", algorithm) != algorithm:
+        raise ConfigError(f"A group has both use_muon={group['use_muon']} and algorithm={group['algorithm']!r}.")
 
 
 def members_of(group: Group) -> list[tuple[Any, Any]]:
@@ -78,11 +107,19 @@ def _times(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def _judged(group: Any) -> list[Member]:
-    if not isinstance(group, dict):
-        raise TypeError(f"A parameter group must be a dict, not {type(group).__name__}.")
+def _judged(group: Group, see_through: bool) -> list[Member]:
     chosen = {"algorithm": group["algorithm"]} if "algorithm" in group else {}
-    return [(name, param, {**roles.by_shape_and_name(name, param), **chosen}) for name, param in members_of(group)]
+    return [
+        (name, param, {**_options_for(layers.role_by_name(name, param, see_through)), **chosen})
+        for name, param in members_of(group)
+    ]
+
+
+def _options_for(role: layers.Role) -> Group:
+    if role.kind != "hidden":
+        return {"algorithm": "adamw"}
+    layout = {"flatten": role.is_conv1d, "split_dim": int(role.outputs_in_columns)}
+    return {"algorithm": "muon", **{key: value for key, value in layout.items() if value}}
 
 
 def _matching(members: Sequence[Member], pattern: str, argument: str) -> list[Group]:
@@ -99,7 +136,7 @@ def _matching(members: Sequence[Member], pattern: str, argument: str) -> list[Gr
 
 
 def _parts(group: Group, members: Sequence[Member]) -> list[Group]:
-    """Muon's come first. What the group says itself holds for all of them. A group that is not cut stays itself."""
+    """Cuts a group by its members' options, Muon's parts first. The group's own options win over theirs."""
     kinds: dict[tuple[Any, ...], list[tuple[Any, Any]]] = {}
     for name, param, options in sorted(members, key=_rank):
         if options["algorithm"] == "adamw":
@@ -123,7 +160,7 @@ def _rank(member: Member) -> tuple[bool, bool]:
 
 
 def _warn_of_doubts(members: Sequence[Member], saw_modules: bool) -> None:
-    of_matrices = {options["algorithm"] for name, param, options in members if roles.is_matrix(name or "", param)}
+    of_matrices = {options["algorithm"] for name, param, options in members if layers.is_matrix(name or "", param)}
     if "muon" not in of_matrices:
         logger.warning("Muon found no hidden matrix among these parameters, so AdamW trains them all.")
     elif "adamw" not in of_matrices and not saw_modules:

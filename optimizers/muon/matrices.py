@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from halfstep.errors import ConfigError, describe_unknown
 from halfstep.optimizers.common.options import parse_flag, parse_float_name, parse_in_range, parse_number
-from halfstep.optimizers.muon.newton_schulz import orthogonalise
+from halfstep.optimizers.muon.newton_schulz import orthogonalise, scratch_elements
 
 Split = int | Sequence[int]  # a number of equal parts, or the size of each
 
@@ -25,7 +25,7 @@ _GAINS = {
 
 @dataclass(frozen=True)
 class Treatment:
-    """Its fields are keys of the group. Parameters of one shape and one treatment can go in one batch."""
+    """The options of a group that say how to orthogonalise. A batch has one shape and one treatment."""
 
     ns_coefficients: tuple[float, ...]
     ns_steps: int
@@ -57,11 +57,17 @@ class Treatment:
 
     def apply(self, params: Tensor, most_elements: int) -> None:
         """Orthogonalises stacked parameters in place, working on `most_elements` or one matrix at a time."""
+        for matrices in self._batches_in(params, most_elements):
+            gain = _GAINS[self.adjust_lr_fn](*matrices.shape[1:])
+            orthogonalise(matrices, self.ns_coefficients, self.ns_steps, self.eps, gain)
+
+    def scratch_elements(self, params: Tensor, most_elements: int) -> int:
+        """The most that `apply` allocates."""
+        return max((scratch_elements(*batch.shape) for batch in self._batches_in(params, most_elements)), default=0)
+
+    def _batches_in(self, params: Tensor, most_elements: int) -> Iterator[Tensor]:
         for matrices in self.matrices_in(params) if params.numel() else ():
-            _, rows, columns = matrices.shape
-            gain = _GAINS[self.adjust_lr_fn](rows, columns)
-            for some in matrices.split(max(most_elements // (rows * columns), 1)):
-                orthogonalise(some, self.ns_coefficients, self.ns_steps, self.eps, gain)
+            yield from matrices.split(max(most_elements // matrices.shape[1:].numel(), 1))
 
     def _matrix_shape(self, shape: Sequence[int]) -> tuple[int, int]:
         return (shape[1], shape[2]) if self.is_stack(shape) else (shape[0], math.prod(shape[1:]))

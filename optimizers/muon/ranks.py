@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,13 +19,14 @@ from torch import Tensor
 
 from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import is_sharded, local_part
+from halfstep.torch_compat import copy_all
 
 Work = Callable[[Tensor], None]  # changes a batch of parameters in place
 
 
 @dataclass(frozen=True)
-class Replicas:
-    """Ranks that hold the same values."""
+class Team(ABC):
+    """The ranks along one dimension of a mesh."""
 
     group: dist.ProcessGroup
     device: torch.device  # where the group communicates
@@ -32,6 +34,15 @@ class Replicas:
     @property
     def size(self) -> int:
         return self.group.size()
+
+    @abstractmethod
+    def run(self, batch: Tensor, work: Work) -> None:
+        """Gives each parameter to one member, which does the `work`, and returns the results to their holders."""
+
+
+@dataclass(frozen=True)
+class Replicas(Team):
+    """Ranks that hold the same values."""
 
     def run(self, batch: Tensor, work: Work) -> None:
         each = -(-len(batch) // self.size)
@@ -44,7 +55,7 @@ class Replicas:
 
 
 @dataclass(frozen=True)
-class Shards(Replicas):
+class Shards(Team):
     """Ranks that hold consecutive pieces, `lengths` long, of the parameters' dimension `dim`."""
 
     dim: int
@@ -60,19 +71,19 @@ class Shards(Replicas):
         dist.all_to_all_single(wire, batch.view(-1), received, sent, group=self.group)
         joined = torch.cat(pieces, 1 + self.dim)
         work(joined)
-        torch._foreach_copy_(pieces, joined.split(list(self.lengths), 1 + self.dim))
+        copy_all(pieces, joined.split(list(self.lengths), 1 + self.dim))
         dist.all_to_all_single(batch.view(-1), wire, sent, received, group=self.group)
 
 
-def teams_for(param: Any, is_stack: bool, replicas: dist.ProcessGroup | None) -> list[Replicas]:
-    """In the order in which a batch passes through them."""
+def teams_for(param: Any, is_stack: bool, replicas: dist.ProcessGroup | None) -> list[Team]:
+    """The teams that share this parameter's work, in the order in which a batch passes through them."""
     teams = _mesh_teams(param, is_stack) if is_sharded(param) else []
     if replicas is not None:
         teams.insert(0, Replicas(replicas, teams[0].device if teams else local_part(param).device))
     return [team for team in teams if team.size > 1]
 
 
-def gathered_size(param: Any, teams: Sequence[Replicas]) -> int:
+def gathered_size(param: Any, teams: Sequence[Team]) -> int:
     """About how many elements of a parameter reach the rank that works on it. It is the same on every rank."""
     pieces = math.prod(
         size
@@ -82,7 +93,7 @@ def gathered_size(param: Any, teams: Sequence[Replicas]) -> int:
     return param.numel() * math.prod(team.size for team in teams if isinstance(team, Shards)) // pieces
 
 
-def share(batch: Tensor, teams: Sequence[Replicas], work: Work) -> None:
+def share(batch: Tensor, teams: Sequence[Team], work: Work) -> None:
     if not teams:
         work(batch)
     elif len(batch):  # the members of a team agree on this
@@ -96,10 +107,10 @@ def _mesh_shape(param: Any) -> Sequence[int]:
     return param.device_mesh.shape if is_sharded(param) else ()
 
 
-def _mesh_teams(param: Any, is_stack: bool) -> list[Replicas]:
+def _mesh_teams(param: Any, is_stack: bool) -> list[Team]:
     mesh, local, shape = param.device_mesh, local_part(param), list(param.shape)
     device = local.device if local.device.type == mesh.device_type else torch.device(mesh.device_type)
-    teams: list[Replicas] = []
+    teams: list[Team] = []
     # FSDP2 cuts what tensor parallelism has already cut, and marks that with a `split_factor`.
     for axis, placement in sorted(enumerate(param.placements), key=lambda pair: hasattr(pair[1], "split_factor")):
         if placement.is_replicate():

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfstep.errors import ConfigError, describe_unknown
 from halfstep.ops.rule import Hyper, Moment, Rule, TwoStageRule
+from halfstep.torch_compat import cpu_multiplies
 
 MATMUL_DTYPES = {"auto": None, "bf16": torch.bfloat16, "fp32": torch.float32}
 _SOURCE = '#include "rules/muon.h"'
@@ -49,7 +50,7 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         fast = torch.cuda.get_device_capability(device)[0] >= 8
     elif device.type == "cpu":
-        fast = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()  # private, so it may vanish
+        fast = cpu_multiplies(torch.bfloat16)
     else:
-        fast = device.type == "xla"
+        fast = device.type in ("xla", "meta")  # a plan made on the meta device is for an accelerator
     return torch.bfloat16 if fast else torch.float32

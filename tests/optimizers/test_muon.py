@@ -1,12 +1,15 @@
 """Muon's arithmetic, batches and state, in one process."""
 
+import itertools
 import math
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import halfstep
-from halfstep.optimizers.muon import batches, matrices
+from halfstep.optimizers.muon import batches, matrices, newton_schulz
+from halfstep.training.model.precision import WidenedMatmuls
 from reference import Reference, assert_matches, noise, orthogonalised, params_of, snapshot, take_steps
 
 MATRICES = ((40, 131), (131, 40), (40, 131), (32, 32))
@@ -81,6 +84,63 @@ def test_each_matrix_in_a_weight_is_orthogonalised_and_scaled_alone(shape, optio
         torch.testing.assert_close(-param.view(seen).double(), torch.stack(expected), rtol=0, atol=1e-5)
 
 
+SPECTRA = {"flat": torch.ones(48), "falling": torch.logspace(0, -3, 48), "rank 2": (torch.arange(48) < 2).float()}
+
+
+def matrix_with(spectrum):
+    left, right = (torch.linalg.qr(noise((size, 48), size))[0] for size in (48, 192))
+    return (left * spectrum @ right.T).bfloat16()
+
+
+def iteration_error(matrix, dtype, steps=5):
+    """Against the ordinary iteration in float64, as a share of its result."""
+    exact = matrix.double() / matrix.double().norm()
+    for _ in range(steps):
+        gram = exact @ exact.T
+        exact = 3.4445 * exact + (-4.775 * gram + 2.0315 * gram @ gram) @ exact
+    batch = torch.stack([matrix, matrix]).to(dtype)
+    with WidenedMatmuls(torch.float16), WidenedMatmuls(torch.bfloat16):  # which rounds as a GPU does, and is quick
+        newton_schulz.orthogonalise(batch, (3.4445, -4.775, 2.0315), steps, 1e-7, 2.0)
+    return (batch[1] / 2 - exact).norm() / exact.norm()
+
+
+@pytest.mark.parametrize("spectrum", SPECTRA)
+def test_steps_on_the_gram_matrix_are_the_ordinary_iteration(spectrum):
+    for steps in range(10):
+        for matrix in (wide := matrix_with(SPECTRA[spectrum])), wide.T:
+            assert iteration_error(matrix, torch.float64, steps) < 1e-11
+            assert iteration_error(matrix, torch.float32, steps) < 2e-4
+
+
+@pytest.mark.parametrize("spectrum", SPECTRA)
+def test_a_gpus_steps_in_fp16_are_more_accurate_than_ordinary_ones_in_bf16(spectrum, monkeypatch):
+    choose, matrix = newton_schulz._gram_dtype, matrix_with(SPECTRA[spectrum])
+    ordinary = {steps: iteration_error(matrix, torch.bfloat16, steps) for steps in (5, 8)}
+    monkeypatch.setattr(newton_schulz, "_gram_dtype", lambda dtype, device: choose(dtype, torch.device("cuda")))
+    for steps, error in ordinary.items():
+        assert iteration_error(matrix, torch.bfloat16, steps) < error
+        assert iteration_error(matrix.T, torch.bfloat16, steps) < error
+
+
+def test_a_matrix_of_four_to_one_takes_two_thirds_of_the_arithmetic():
+    with FlopCounterMode(display=False) as counter:
+        newton_schulz.orthogonalise(noise((1, 8, 32), 0), (3.4445, -4.775, 2.0315), 5, 1e-7, 1.0)
+    ordinary = 5 * 2 * (4 + 1 + 4) * 8**3
+    assert 3 * counter.get_total_flops() == 2 * ordinary
+
+
+def test_the_two_stages_round_with_independent_noise(backend):
+    param = backend.param(torch.full((128, 128), 1.5), torch.bfloat16)
+    formats = {"moments": "bf16", "weights": "native", "matmul_dtype": "fp32", "backend": backend.option}
+    optimizer = halfstep.Muon([param], lr=0.5, weight_decay=0, momentum=0.15, ns_steps=0, **formats)
+    param.grad = torch.ones_like(param)
+    optimizer.step()
+    # All elements are alike, so only the noise decides which of two neighbours each is rounded to.
+    rounded = torch.stack([param.detach(), optimizer.state[param]["momentum_buffer"]]).flatten(1).cpu().double()
+    assert [len(row.unique()) for row in rounded] == [2, 2]
+    assert torch.corrcoef(rounded)[0, 1].abs() < 0.05
+
+
 def test_batches_are_bounded_and_change_nothing(monkeypatch):
     shapes, sizes = [(16, 32)] * 5 + [(5, 16, 32), (40, 131)], []
     whole, bounded = (halfstep.Muon(weights(shapes), **EXACT) for _ in range(2))
@@ -91,6 +151,18 @@ def test_batches_are_bounded_and_change_nothing(monkeypatch):
     take_steps(bounded, (1,))
     assert sizes == [2, 2, 1, 2, 2, 1, 1]
     torch.testing.assert_close(params_of(bounded), params_of(whole), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("shapes", [[(16, 64)] * 3 + [(32, 32)], [(32, 32)] * 3, [(9, 16, 64)]])
+def test_scratch_bytes_is_what_the_products_allocate(shapes, monkeypatch):
+    monkeypatch.setattr(batches, "CPU_BATCH", 2100)
+    optimizer = halfstep.Muon(weights(shapes), backend="fused", **EXACT)
+    take_steps(optimizer, (1,))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        optimizer.step()
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    peak = max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
+    assert optimizer.scratch_bytes() == pytest.approx(peak, rel=0.03)
 
 
 def test_a_channels_last_convolution_is_flattened_in_its_logical_order(backend):

@@ -137,3 +137,29 @@ def test_a_config_builds_it_with_plain_values(tmp_path):
     torch.save(optimizer.state_dict(), tmp_path / "state.pt")
     groups = torch.load(tmp_path / "state.pt", weights_only=True)["param_groups"]
     assert [(group["split"], len(group["params"])) for group in groups[:2]] == [((16, 16, 16), 2), (1, 4)]
+
+
+def test_use_muon_chooses_the_algorithm_and_the_reference_scale():
+    model = transformer()
+    groups = [
+        {"params": list(model.embedding.named_parameters("embedding")), "use_muon": True},
+        {"params": list(model.blocks.named_parameters("blocks")), "use_muon": False},
+    ]
+    optimizer = halfstep.Muon(groups)
+    assert [(g["algorithm"], g["adjust_lr_fn"]) for g in optimizer.param_groups] == [
+        ("muon", "original"),
+        ("adamw", "original"),
+    ]
+    for options, message in ({"use_muon": "no"}, "True or False"), ({"use_muon": False, "algorithm": "muon"}, "both"):
+        with pytest.raises(halfstep.ConfigError, match=message):
+            optimizer.add_param_group({"params": [("new", torch.ones(2, 2))], **options})
+
+
+def test_adamw_lr_is_the_rate_of_adamws_groups_unless_they_have_their_own():
+    optimizer = halfstep.Muon(transformer(), lr=0.02, adamw_lr=3e-4)
+    for number, options in enumerate([{}, {"lr": 0.5}, {"lr": 0.5, "adamw_lr": 0.25}]):
+        optimizer.add_param_group({"params": nn.Linear(2, 2).named_parameters(f"late{number}"), **options})
+    assert [group["lr"] for group in optimizer.param_groups] == [0.02, 3e-4, 3e-4, 0.02, 3e-4, 0.5, 0.5, 0.5, 0.25]
+    assert not any("adamw_lr" in group for group in optimizer.param_groups)  # a distributed checkpoint would lack it
+    with pytest.raises(halfstep.ConfigError, match="adamw_lr must be"):
+        halfstep.Muon(transformer(), adamw_lr=-1)

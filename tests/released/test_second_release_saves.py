@@ -13,7 +13,7 @@ from second_release_runs import AFTER, SAVES, SETTINGS, SHARDED, Run, build_mode
 
 import halfstep
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:This state divides")
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,9 @@ def saved(tmp_path_factory):
 def restored(path, name, layout, sharded=False):
     if layout == "pickle":
         return pickle.loads(path.read_bytes())
-    run = Run(name, key=100, sharded=sharded)
+    # A distributed checkpoint fills in the state that the loader has, so that must be the right algorithm's.
+    options = {"see_through": False} if SETTINGS[name].adapted and layout != "state_dict" else {}
+    run = Run(name, key=100, sharded=sharded, **options)
     if layout == "state_dict":
         state = torch.load(path, weights_only=True)
     else:

@@ -157,6 +157,15 @@ class Conv(halfstep.Task):
         return (model(batch) - batch[:, :1, 0]).square().mean()
 
 
+@halfstep.register_task("adapted_convnet", dataclass=ConvConfig)
+class AdaptedConv(Conv):
+    def build_model(self):
+        model = ConvNet()
+        torch.nn.utils.parametrizations.weight_norm(model.blocks[1][0])
+        model.head = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 2))
+        return model
+
+
 @halfstep.register_task("constant_gradient")
 class ConstantGradient(halfstep.Task):
     """Every batch gives each of the two weights a gradient of 0.7."""

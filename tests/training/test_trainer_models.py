@@ -109,7 +109,7 @@ def test_recomputing_needs_layers(train):
 def test_a_compiled_model_keeps_its_emulated_products_and_resumes_without_compiling(train, monkeypatch):
     from torch._dynamo.utils import counters
 
-    monkeypatch.setattr(precision, "_cpu_multiplies", lambda dtype: False)
+    monkeypatch.setattr(precision, "cpu_multiplies", lambda dtype: False)
     seen, name_of = set(), precision._name_of
     monkeypatch.setattr(precision, "_name_of", lambda operator: (seen.add(name_of(operator)), name_of(operator))[1])
     settings = ("precision=bf16", CONSTANT, "dataset.max_valid_samples=4")

@@ -99,6 +99,26 @@ def test_a_group_chooses_muons_algorithm_but_not_in_the_middle_of_a_run(train):
     assert "blocks.0.mlp_in.weight was trained by adamw" in train("optimizer=muon", into=run.folder, code=1).err
 
 
+def test_adamw_lr_follows_the_schedule_and_a_groups_scale(train):
+    group = "+optimization.groups.a={match:'*.mlp_in',lr_scale:2}"
+    run = train("optimizer=muon", "optimization.lr=0.02", "optimizer.adamw_lr=0.002", group)
+    groups, lr = run.checkpoint["optimizer"]["param_groups"], run.rows[-1]["lr"]
+    rates = {(group["name"], group["algorithm"]): float(group["lr"]) / lr for group in groups}
+    expected = {("a", "muon"): 2, ("a", "adamw"): 0.2, ("others", "muon"): 1, ("others", "adamw"): 0.1}
+    assert rates == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("ignore:This state divides")
+def test_muon_resumes_with_the_split_that_it_was_saved_with(train):
+    settings = ("task=adapted_convnet", "optimizer=muon", CONSTANT)
+    unbroken = train(*settings, "optimizer.see_through=false", base=FEW_UPDATES)
+    assert algorithms_in(unbroken) != algorithms_in(train(*settings, base=FEW_UPDATES))
+    run = train(*settings, "optimizer.see_through=false", "optimization.max_update=2", base=FEW_UPDATES)
+    for last in 4, 6:
+        train(*settings, f"optimization.max_update={last}", into=run.folder, base=FEW_UPDATES)
+    assert_same_state(run, unbroken)
+
+
 @pytest.mark.parametrize("optimizer", [("optimizer=lion",), ("optimizer=sgd", "optimizer.momentum=0.9")])
 def test_lion_and_sgd_learn_and_resume_exactly(train, optimizer):
     settings = (*optimizer, CONSTANT, "precision=bf16", "optimization.lr=0.01")

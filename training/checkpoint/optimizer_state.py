@@ -55,8 +55,8 @@ def _require_same_algorithms(*sides: Iterable[tuple[Group, list[str]]]) -> None:
     theirs, ours = ({name: group.get("algorithm") for group, names in side for name in names} for side in sides)
     if name := next((name for name in ours if theirs.get(name, ours[name]) != ours[name]), None):
         raise ValueError(
-            f"{name} was trained by {theirs[name]}, whose state {ours[name]} cannot use. "
-            "Use checkpoint.finetune_from_model."
+            f"{name} was trained by {theirs[name]}, whose state {ours[name]} cannot use. Use "
+            "checkpoint.finetune_from_model, or optimizer.see_through=false for the split of earlier releases."
         )
 
 

@@ -25,6 +25,8 @@ from halfstep.training.tasks import Task
 
 log = logging.getLogger("halfstep")
 
+_REGROUPING = (GROUPS_PREFIX, "optimization.decay_biases_and_norms")
+
 
 @dataclass
 class Progress:
@@ -105,7 +107,9 @@ class TrainingState:
         own = [saved, *saved["other_ranks"]][ranks.rank() if self.strategy.ranks_differ else 0]
         self.model.load_state_dict(checkpoint.fetch("model", own["model"], self.model.state_dict()))
         try:
-            regrouped = any(key.startswith((GROUPS_PREFIX, "optimization.decay_biases")) for key in changes)
+            regrouped = any(key.startswith(_REGROUPING) for key in changes)
+            if not regrouped and not changes.keys() & {"optimizer.adamw", "optimizer.split"}:
+                self.updater.adopt_saved_split(own["optimizer"])
             load_optimizer(self.updater, checkpoint, own["optimizer"], regrouped)
             self.strategy.load_state_dict(own["comm"])
             if "scaler._name" not in changes:

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import as_part_of, is_sharded, local_part, whole
+from halfstep.torch_compat import tree_map_only
 from halfstep.training import ranks
 from halfstep.training.checkpoint.file import (
     FORMAT_VERSION,

@@ -51,7 +51,7 @@ def assemble(config: RunConfig, checkpoint: Path, swept_keys: list[str]) -> Asse
     with ranks.failing_together():
         device = choose_device(config.common)
         precision = Precision(config.precision, device)
-        strategy = build_strategy(config.comm, config.optimizer.get("gradients", "native"))
+        strategy = build_strategy(config.comm, config.optimizer.get("gradients"))
         if strategy.ranks_differ and config.checkpoint.sharded:
             raise ConfigError("Under comm=bmuf each rank has its own weights, so checkpoint.sharded must be false.")
         # The same seed gives every rank the same first weights.

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import IterableDataset
 
 from halfstep.errors import ConfigError
+from halfstep.torch_compat import tree_map_only
 from halfstep.training.loop.shuffling import ComputedOrder
 from halfstep.training.settings.config import DatasetConfig
 from halfstep.training.tasks import Samples, Task

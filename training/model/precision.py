@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from halfstep.torch_compat import TorchDispatchMode, cpu_multiplies
 from halfstep.training.settings.config import PrecisionConfig
 
 # By name, because some are private to torch. One that torch drops or renames just runs in 16 bits, more slowly.
@@ -63,7 +63,7 @@ class Precision:
     def __init__(self, config: PrecisionConfig, device: torch.device) -> None:
         self.weights: torch.dtype = getattr(torch, config.weights)
         self.arithmetic: torch.dtype = getattr(torch, config.autocast or config.weights)
-        self.widens_matmuls = device.type == "cpu" and not _cpu_multiplies(self.arithmetic)
+        self.widens_matmuls = device.type == "cpu" and not cpu_multiplies(self.arithmetic)
         self._autocasts = config.autocast is not None
         self._device = device
 
@@ -78,9 +78,3 @@ class Precision:
     def matmuls(self) -> AbstractContextManager[Any]:
         """The context of the forward and the backward pass."""
         return WidenedMatmuls(self.arithmetic) if self.widens_matmuls else nullcontext()
-
-
-def _cpu_multiplies(dtype: torch.dtype) -> bool:
-    probe = {torch.bfloat16: "_is_avx512_bf16_supported", torch.float16: "_is_amx_fp16_supported"}.get(dtype)
-    # The probes are private to torch. Should one vanish, the way through fp32 is still right.
-    return probe is None or getattr(torch.cpu, probe, lambda: False)()

@@ -23,7 +23,9 @@ class Accumulation:
         return self.widens_grad or self.keeps_sums
 
 
-def plan_accumulation(config: OptimizationConfig, gradients: str, is_16_bit: bool, can_widen: bool) -> Accumulation:
+def plan_accumulation(
+    config: OptimizationConfig, gradients: str | None, is_16_bit: bool, can_widen: bool
+) -> Accumulation:
     """Decides how batches are summed. It prefers an fp32 `.grad`, which is cheaper than sums beside `.grad`."""
     batches, exact = config.update_freq, config.exact_accumulation
     if gradients == "release" and batches > 1:
@@ -33,8 +35,9 @@ def plan_accumulation(config: OptimizationConfig, gradients: str, is_16_bit: boo
         )
     if gradients == "int8" and batches > 1 and exact:
         raise ConfigError("optimization.exact_accumulation=true contradicts optimizer.gradients=int8. Drop one.")
-    by_default = batches >= MANY_BATCHES if exact is None else exact and batches > 1
-    if not is_16_bit or not (gradients == "fp32" or (gradients == "native" and by_default)):
+    if exact is None:
+        exact = gradients is None and batches >= MANY_BATCHES
+    if not is_16_bit or not (gradients == "fp32" or (gradients in (None, "native") and exact and batches > 1)):
         return Accumulation()
     if can_widen and hasattr(Tensor, "grad_dtype"):
         return Accumulation(widens_grad=True)

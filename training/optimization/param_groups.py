@@ -6,13 +6,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from halfstep.errors import ConfigError
-from halfstep.integrations.groups import parameter_groups
 from halfstep.integrations.wrappers import matching_parameters
-from halfstep.optimizers.muon import roles as muon_roles
+from halfstep.optimizers.common.keywords import UNLISTED_DEFAULTS
+from halfstep.optimizers.common.layers import roles_in
+from halfstep.optimizers.muon import Muon, MuonConfig, grouping
 from halfstep.training.settings.config import OptimizationConfig, describe_unknown_key
 
 Group = dict[str, Any]
@@ -22,12 +23,13 @@ _FOR_THE_WHOLE_RUN = {
     "lr": "Give the group an lr_scale, which multiplies optimization.lr",
     "max_grad_norm": "One norm is taken over all groups: set optimization.clip_norm",
     "gradients": "Gradients are stored alike in all groups: set optimizer.gradients",
+    "offload_buffer_mb": "One buffer serves all groups: set optimizer.offload_buffer_mb",
     "seed": "Set common.seed",
 }
 _BOOKKEEPING = ("format_version", "state_formats")
 
 
-def plan_groups(model: nn.Module, config: OptimizationConfig, lr: float, for_muon: bool) -> list[Group]:
+def plan_groups(model: nn.Module, config: OptimizationConfig, lr: float, muon: MuonConfig | None) -> list[Group]:
     """Each trainable parameter, with its name, in the first group that matches it. Empty if none is configured."""
     if not config.groups and config.decay_biases_and_norms:
         return []
@@ -37,7 +39,7 @@ def plan_groups(model: nn.Module, config: OptimizationConfig, lr: float, for_muo
         if settings is None:  # the way to switch off, on the command line, a group that a file defines
             continue
         patterns, options = _parse(name, settings, lr)
-        if not for_muon:  # it has an eps of its own beside adam_eps
+        if muon is None:  # Muon has an eps of its own beside adam_eps
             options = {_SPELLINGS.get(key, key): value for key, value in options.items()}
         elif "adam_betas" in options:
             options["betas"] = options.pop("adam_betas")
@@ -52,12 +54,14 @@ def plan_groups(model: nn.Module, config: OptimizationConfig, lr: float, for_muo
     if remaining:
         groups.append({"params": list(remaining.items()), "name": "others" if groups else "all"})
     groups = groups if config.decay_biases_and_norms else list(_split_by_decay(model, groups))
-    return list(_split_for_muon(model, groups)) if for_muon else groups
+    return groups if muon is None else list(_split_for_muon(model, groups, lr, muon))
 
 
 def check_options(config: OptimizationConfig, optimizer: Optimizer, is_fused: bool) -> None:
     """Refuses unknown keys in the groups, which an optimizer would keep and ignore."""
-    known = {"match", "lr_scale", *optimizer.defaults, *["ema_decay"] * is_fused} - {*_FOR_THE_WHOLE_RUN, *_BOOKKEEPING}
+    known = {"match", "lr_scale", *optimizer.defaults, *(UNLISTED_DEFAULTS if is_fused else ())}
+    known |= {"use_muon"} if isinstance(optimizer, Muon) else set()
+    known -= {*_FOR_THE_WHOLE_RUN, *_BOOKKEEPING}
     for name, settings in config.groups.items():
         for key in settings or ():
             if _SPELLINGS.get(key, key) not in known:
@@ -101,9 +105,7 @@ def _parse(name: str, settings: Any, lr: float) -> tuple[list[str], Group]:
 
 
 def _split_by_decay(model: nn.Module, groups: list[Group]) -> Iterator[Group]:
-    exempt: set[Tensor] = set()
-    for group in parameter_groups(model, weight_decay=1.0):
-        exempt.update(() if group["weight_decay"] else group["params"])
+    exempt = {param for _, param, role in roles_in(model) if role.kind == "bias_or_norm"}
     for group in groups:
         if decayed := [member for member in group["params"] if member[1] not in exempt]:
             yield {**group, "params": decayed, "name": "weights" if group["name"] == "all" else group["name"]}
@@ -112,10 +114,13 @@ def _split_by_decay(model: nn.Module, groups: list[Group]) -> Iterator[Group]:
             yield {**group, "params": spared, "name": name, "weight_decay": 0.0}
 
 
-def _split_for_muon(model: nn.Module, groups: list[Group]) -> Iterator[Group]:
+def _split_for_muon(model: nn.Module, groups: list[Group], lr: float, muon: MuonConfig) -> Iterator[Group]:
     """Each parameter gets what Muon would give it if it saw the whole model, unless its group says otherwise."""
-    roles = {name: options for name, _, options in muon_roles.in_model(model)}
+    roles = {name: options for name, _, options in grouping.members_in(model, muon.see_through)}
     for group in groups:
+        grouping.settle_algorithm(group)
+        if muon.adamw_lr is not None and "lr" in group:  # its lr_scale applies to both rates
+            group["adamw_lr"] = muon.adamw_lr * group["lr"] / lr
         parts: dict[tuple[Any, ...], list[Any]] = {}
         for member in group["params"]:
             options = tuple(item for item in roles[member[0]].items() if item[0] not in group)

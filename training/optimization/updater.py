@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, Muon, build_optimizer
+from halfstep.optimizers.muon import MuonConfig
 from halfstep.scalers import build_scaler
 from halfstep.training.optimization.accumulation import GradientSums, plan_accumulation
 from halfstep.training.optimization.adapters import FusedAdapter, MastersAdapter, OptimizerAdapter, PlainAdapter
@@ -47,13 +48,14 @@ class Updater:
         # Each group's rate is later scaled from this one, so it must not be zero.
         lr = next(filter(None, optimization.lr_by_epoch()), 1.0)
         is_muon = issubclass(entry.cls, Muon)
-        groups = plan_groups(model, optimization, lr, is_muon)
+        muon = settings if isinstance(settings, MuonConfig) else MuonConfig()  # a plugin may have its own config
+        groups = plan_groups(model, optimization, lr, muon if is_muon else None)
         #: The keys of a group that this run's settings decide, whatever a checkpoint says.
         self.configured_keys = {*settings.keywords(), *_ALWAYS_CONFIGURED, *(key for group in groups for key in group)}
 
         is_fused, self._batches = issubclass(entry.cls, FusedOptimizer), optimization.update_freq
         narrow = [param for param in self.params.values() if param.itemsize < 4]
-        gradients = getattr(settings, "gradients", "native") if is_fused else "native"
+        gradients = getattr(settings, "gradients", None) if is_fused else None
         can_widen_grad = is_fused and strategy.allows_wide_grad and device.type != "xla"
         self._accumulation = plan_accumulation(optimization, gradients, bool(narrow), can_widen_grad)
         self.sums = GradientSums(narrow if self._accumulation.keeps_sums else ())
@@ -69,9 +71,7 @@ class Updater:
         else:
             kind = MastersAdapter if optimization.master_weights else PlainAdapter
         if is_muon and config.optimizer.get("adjust_lr_fn", "") is None:
-            options["adjust_lr_fn"] = (
-                "match_rms_adamw"  # Muon's default for a whole model, which groups must not change
-            )
+            options["adjust_lr_fn"] = "match_rms_adamw"  # the default for a whole model, with or without groups
         build = functools.partial(_build, config.optimizer, **options)
         params: Any = groups or (model if is_muon else list(self.params.items()))
         self.adapter: OptimizerAdapter = kind(build, params, optimization.clip_norm)
@@ -79,7 +79,14 @@ class Updater:
         if self._accumulation.widens_grad:
             self.adapter.widen_grad()
         check_options(optimization, self.optimizer, is_fused)
-        self._lr_scales = [float(group.get("lr", lr)) / lr for group in self.optimizer.param_groups]
+        self._base_lr = lr
+        self._lr_scales = self._read_lr_scales()
+
+    def adopt_saved_split(self, state_dict: dict[str, Any]) -> None:
+        """Lets Muon go on with the algorithm that a checkpoint of an earlier release has for each parameter."""
+        if isinstance(self.optimizer, Muon):
+            self.optimizer.adopt_saved_split(state_dict)
+            self._lr_scales = self._read_lr_scales()
 
     def describe(self) -> Iterator[str]:
         yield from describe_groups(self.optimizer, self._lr_scales)
@@ -128,6 +135,10 @@ class Updater:
         for name, param in self.params.items():
             if param in averaged and (value := self.adapter.full_precision(param, averaged=True)) is not None:
                 yield name, value
+
+    def _read_lr_scales(self) -> list[float]:
+        """Each group's rate as a multiple of the run's. Call it before the schedule has changed them."""
+        return [float(group.get("lr", self._base_lr)) / self._base_lr for group in self.optimizer.param_groups]
 
 
 def _build(config: dict[str, Any], params: Any, **settings: Any) -> Optimizer:

@@ -114,7 +114,7 @@ class Strategy:
         pass
 
 
-def build_strategy(config: dict[str, Any], gradients: str) -> Strategy:
+def build_strategy(config: dict[str, Any], gradients: str | None) -> Strategy:
     entry, resolved = STRATEGIES.resolve(config)
     strategy: Strategy = entry.cls(**resolved.keywords())
     if strategy.reduces_grad and gradients in FREES_GRAD:

@@ -60,7 +60,8 @@ class OptimizationConfig:
         True, "Gives fp32 copies of the weights to an optimizer that is not a `FusedOptimizer`, such as torch's own"
     )
     exact_accumulation: bool | None = key(
-        None, f"Sums 16-bit gradients in fp32. Null does so when `update_freq` is {MANY_BATCHES} or more"
+        None,
+        f"Sums 16-bit gradients in fp32. Null does so from {MANY_BATCHES} batches, if `optimizer.gradients` is null",
     )
     decay_biases_and_norms: bool = key(True, "If false, biases and the gains of norms get no weight decay")
     groups: dict[str, Any] = key({}, "Named sets of parameters with settings of their own")  # noqa: RUF009

@@ -38,6 +38,8 @@ EXECUTION = {
     "common.compile",
     "common.device",
     "common.tpu",
+    "optimizer.offload",
+    "optimizer.offload_buffer_mb",
 }
 
 
@@ -80,9 +82,21 @@ def _is_builtin(schema: type) -> bool:
 def changes_between(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str]:
     """Describes each setting that differs. Keys that come and go with the choice of an option are left out."""
     before = {**{name: str(value) for name, value in defaults_for(old).items()}, **old}
+    if "optimizer.offload" not in old:
+        before.update(_earlier_spellings(before, new))
     names = [name for name in {**new, **old} if (name in before and name in new) or name.startswith(GROUPS_PREFIX)]
     return {
         name: f"{name}, from {before.get(name)} to {new.get(name)}"
         for name in names
         if before.get(name) != new.get(name)
     }
+
+
+def _earlier_spellings(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str]:
+    """Releases without offloading recorded an unset `gradients` as "native", and a typed one as inexact summing."""
+    if old.get("optimizer.gradients") != "native":
+        return {}
+    if new.get("optimizer.gradients") == "None":
+        return {"optimizer.gradients": "None"}
+    exact = "optimization.exact_accumulation"
+    return {exact: "None"} if (old[exact], new[exact]) == ("False", "None") else {}
