@@ -24,11 +24,30 @@ class Moment:
 
     A `squared` moment is never negative and is used by its root. A `running_max` keeps every rounding error that
     raised it, so a rule that has one stores its squared moments in at least scaled fp16.
+
+    `relative_to` names the squared moment by whose root the rule divides this one. In 8 and 4 bits the ratio is then
+    stored, so that the rounding error of a quiet element is as small as that element is.
     """
 
     name: str
     squared: bool = False
     running_max: bool = False
+    relative_to: str | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Factoring:
+    """Keeps a matrix's running mean of the squared gradient by rows and columns.
+
+    The step then advances that `moment` itself, to (1 - rate) v + rate (g^2 + floor), with the two numbers from
+    `averaging(h, step)` and from the C++ method of that name. In its place the rule is handed the new root, and
+    `h.factored` or `kFactored` is true. Only large matrices are factored, unless `everywhere` asks for the last two
+    dimensions of every tensor that has two.
+    """
+
+    moment: str
+    averaging: Callable[[Hyper, Tensor], tuple[float | Tensor, float]]
+    everywhere: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +66,9 @@ class Rule:
 
     Without `needs_count`, the rule asks only whether a step is the first. Its moments may then be loaded without a
     step count, as torch's SGD saves them, and if they are missing, the count starts again.
+
+    With `direction`, which takes the arguments of `delta`, a first pass finds the root mean squares of each weight
+    and of that direction. `delta` gets them as `h.weight_rms` and `h.direction_rms`, and the struct in `adapt`.
     """
 
     moments: tuple[Moment, ...]
@@ -56,12 +78,28 @@ class Rule:
     cpp_type: str = "Rule"
     layer_factor: Callable[[Hyper, Tensor, Tensor], Tensor] | None = None
     needs_count: bool = field(default=True, kw_only=True)
+    factoring: Factoring | None = field(default=None, kw_only=True)
+    direction: Callable[[Hyper, Tensor, Tensor, Tensor, list[Tensor]], Tensor] | None = field(
+        default=None, kw_only=True
+    )
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "moments", tuple(self.moments))
         object.__setattr__(self, "hyperparameters", tuple(name for name in self.hyperparameters if name != "lr"))
         if len(self.moments) > MAX_MOMENTS:
             raise ConfigError(f"A rule may keep at most {MAX_MOMENTS} moments, not {len(self.moments)}.")
+        squared = [moment.name for moment in self.moments if moment.squared]
+        for moment in self.moments:
+            if moment.relative_to is not None and (moment.squared or moment.relative_to not in squared):
+                raise ConfigError(
+                    f"The moment {moment.name!r} cannot be relative to {moment.relative_to!r}. A moment that is not "
+                    f"squared may be relative to one that is: {', '.join(squared) or 'this rule has none'}."
+                )
+
+    @property
+    def layerwise(self) -> bool:
+        """Whether an element's update depends on norms of its whole tensor."""
+        return self.layer_factor is not None or self.direction is not None
 
 
 @dataclass(frozen=True, kw_only=True)

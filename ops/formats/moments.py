@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from halfstep.ops.formats import nibbles
 from halfstep.ops.formats.rounding import CPP_FLOATS, cpp_bool, narrow, uniform, widen
 from halfstep.ops.kernels.abi import BLOCK_SIZE
 from halfstep.ops.tensors.layout import rows_of
@@ -20,8 +21,16 @@ from halfstep.ops.tensors.layout import rows_of
 _SMALLEST_PEAK = 2.0**-100
 
 
+TensorKinds = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+
 def blocks_in(length: int) -> int:
     return -(-length // BLOCK_SIZE)
+
+
+def scale_shape(shape: Sequence[int]) -> tuple[int, int]:
+    rows, length = rows_of(shape)
+    return rows, blocks_in(length)
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,15 @@ class MomentFormat:
     @property
     def scale_key(self) -> str:
         return f"{self.key}_block_scale"
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Of all its state tensors."""
+        return tuple(self.tensors(()))
+
+    def tensors(self, shape: Sequence[int]) -> TensorKinds:
+        scales = {self.scale_key: (scale_shape(shape), torch.float32)} if self.scaled else {}
+        return {self.key: (self.stored_shape(shape), self.dtype), **scales}
 
     def stored_length(self, length: int) -> int:
         """The items that hold a row of this length. Decoding them may give a few more values, as padding."""
@@ -130,8 +148,8 @@ class ByteMoment(ScaledMoment):
         return codes * codes.abs()
 
 
-class NibbleMoment(ByteMoment):
-    """Two codes to a uint8, the earlier in the low half. Its scales' key names it, as its dtype cannot."""
+class _InNibbles(ScaledMoment):
+    """The scales' key names the format, as its dtype cannot."""
 
     name, bits = "int4", 4
 
@@ -140,21 +158,51 @@ class NibbleMoment(ByteMoment):
         return f"{self.key}_{self.name}_scale"
 
     def stored_length(self, length: int) -> int:
-        return -(-length // 2)
+        return nibbles.packed_length(length)
 
     def stored_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        rows, length = rows_of(shape)
-        return rows, self.stored_length(length)
+        return nibbles.packed_shape(shape)
 
     def decode(self, stored: Tensor, scales: Tensor) -> Tensor:
-        pairs = stored.float()
-        later = (pairs / 16).floor()
-        codes = torch.stack([pairs - 16 * later, later], dim=2).flatten(1)
-        return super().decode(codes if self.squared else torch.where(codes < 8, codes, codes - 16), scales)
+        return super().decode(nibbles.unpack(stored, signed=not self.squared), scales)
 
     def _pack(self, codes: Tensor) -> Tensor:
-        codes = torch.nn.functional.pad(torch.where(codes < 0, codes + 16, codes), (0, codes.shape[1] % 2))
-        return (codes[:, 0::2] + 16 * codes[:, 1::2]).to(self.dtype)
+        return nibbles.pack(codes)
+
+
+class NibbleMoment(_InNibbles, ByteMoment):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelativeMoment(ScaledMoment):
+    """A moment divided by the root of another, in evenly spaced codes. `decode` and `encode` deal in that ratio."""
+
+    divisor: MomentFormat
+    divisor_position: int  # among the rule's moments
+
+    @staticmethod
+    def instead_of(form: MomentFormat, divisor: MomentFormat, divisor_position: int) -> RelativeMoment:
+        """With the keys, shapes and dtypes of a signed format of 8 or 4 bits."""
+        kind = RelativeMoment if form.bits == 8 else _RelativeNibbles
+        return kind(form.key, form.dtype, False, form.stochastic, divisor=divisor, divisor_position=divisor_position)
+
+    @staticmethod
+    def ratio(value: Tensor, root: Tensor) -> Tensor:
+        return torch.where(root > 0, value / root, 0)
+
+    def cpp_type(self) -> str:
+        return f"RelativeMoment<{self.bits}, {cpp_bool(self.stochastic)}, {self.divisor_position}>"
+
+    def _scale_for(self, peaks: Tensor) -> Tensor:
+        return peaks / (2 ** (self.bits - 1) - 1)
+
+    def _compress(self, ratio: Tensor, dither: Tensor | None) -> Tensor:
+        return (((ratio * 256).round() + (128 if dither is None else dither >> 8)) / 256).floor()
+
+
+class _RelativeNibbles(_InNibbles, RelativeMoment):
+    pass
 
 
 def scaled_formats(key: str, squared: bool, stochastic: bool = False) -> dict[str, MomentFormat]:

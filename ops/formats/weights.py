@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from halfstep.ops.formats import nibbles
 from halfstep.ops.formats.rounding import CPP_FLOATS, cpp_bool, narrow, nearest, widen
+from halfstep.ops.tensors.layout import rows_of
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,13 @@ class WeightFormat:
     extra_dtype: Any = None
     stochastic: bool = False
     key: ClassVar[str] = ""
+
+    def stored_length(self, length: int) -> int:
+        """The items of the extra tensor for a row of this length."""
+        return length
+
+    def stored_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(shape)
 
     def cpp_type(self) -> str:
         return f"NativeWeight<{CPP_FLOATS[self.dtype]}, {cpp_bool(self.stochastic)}>"
@@ -65,27 +75,59 @@ class SplitWeight(WeightFormat):
     key = "low_bits"
 
     @property
+    def _kept(self) -> int:
+        return 8 * self.extra_dtype.itemsize
+
+    @property
     def _dropped(self) -> int:
-        return 16 - 8 * self.extra_dtype.itemsize
+        return 16 - self._kept
 
     def cpp_type(self) -> str:
-        return f"SplitWeight<i{16 - self._dropped}, {cpp_bool(self.stochastic)}>"
+        return f"SplitWeight<i{self._kept}, {cpp_bool(self.stochastic)}>"
 
     def decode(self, weight: Tensor, extra: Tensor) -> Tensor:
         high = weight.float()
-        bits = high.view(torch.int32)
-        joined = (bits + (extra.int() << self._dropped)).view(torch.float32)
-        return torch.where((bits << 1 != 0) & high.isfinite(), joined, high)
+        joined = torch.add(high.view(torch.int32), self._unpacked(extra, weight), alpha=1 << self._dropped)
+        # Only zero and the infinities are their own doubles. A NaN stays one whatever its remainder.
+        return torch.where(high + high != high, joined.view(torch.float32), high)
 
     def encode(self, value: Tensor, dither: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        rounding = 0 if not self._dropped else 0x80 if dither is None else dither >> 8
-        bits = torch.where(value.isnan(), 0x7FC00000, value.view(torch.int32) + rounding)
-        return (bits + 0x8000 >> 16).short().view(torch.bfloat16), (bits >> self._dropped).to(self.extra_dtype)
+        bits = value.nan_to_num(torch.nan, torch.inf, -torch.inf).view(torch.int32)  # a NaN that no carry can spoil
+        if self._dropped:
+            bits = bits + (1 << self._dropped - 1 if dither is None else dither >> self._kept)
+        low = bits >> self._dropped if self._dropped else bits
+        return (bits + 0x8000 >> 16).short().view(torch.bfloat16), self._packed(low)
 
     def remainder(self, weight: Tensor, value: Tensor) -> Tensor:
-        gap = value.view(torch.int32) - weight.float().view(torch.int32)
-        limits = torch.iinfo(self.extra_dtype)
-        return (gap + (1 << self._dropped) // 2 >> self._dropped).clamp(limits.min, limits.max).to(self.extra_dtype)
+        gap, limit = value.view(torch.int32) - weight.float().view(torch.int32), 1 << self._kept - 1
+        return self._packed((gap + (1 << self._dropped) // 2 >> self._dropped).clamp(-limit, limit - 1))
+
+    def _packed(self, low: Tensor) -> Tensor:
+        return low.to(self.extra_dtype)
+
+    def _unpacked(self, extra: Tensor, weight: Tensor) -> Tensor:
+        return extra
+
+
+class NibbleWeight(SplitWeight):
+    """Four low bits, two to a uint8."""
+
+    key, _kept = "low_nibbles", 4
+
+    def stored_length(self, length: int) -> int:
+        return nibbles.packed_length(length)
+
+    def stored_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return nibbles.packed_shape(shape)
+
+    def cpp_type(self) -> str:
+        return f"SplitWeight<Nibbles, {cpp_bool(self.stochastic)}>"
+
+    def _packed(self, low: Tensor) -> Tensor:
+        return nibbles.pack(low.reshape(rows_of(low.shape)))
+
+    def _unpacked(self, extra: Tensor, weight: Tensor) -> Tensor:
+        return nibbles.unpack(extra, signed=True)[:, : rows_of(weight.shape)[1]].reshape(weight.shape)
 
 
 class KahanWeight(WeightFormat):

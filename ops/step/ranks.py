@@ -76,6 +76,18 @@ class _MeshSum:
         return total.view(sums.shape).to(sums.device)
 
 
+def sum_over_shards(values: Tensor, param: Any) -> Tensor:
+    """Over the ranks that hold different parts of this parameter. It may overwrite `values`."""
+    if not is_sharded(param):
+        return values
+    mesh = param.device_mesh
+    total = values if values.device.type == mesh.device_type else values.to(mesh.device_type)
+    for dim, placement in enumerate(param.placements):
+        if not placement.is_replicate() and mesh.size(dim) > 1:
+            dist.all_reduce(total, group=mesh.get_group(dim))
+    return total.to(values.device)
+
+
 def _shard_count(tensor: Any) -> int:
     if not is_sharded(tensor):
         return 1

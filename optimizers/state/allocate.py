@@ -31,16 +31,18 @@ def new_state(param: Tensor, storage: Storage, reusable: Mapping[str, Any] | Non
     # A kernel has one layout for all of a parameter's state. The first tensor that was given decides it.
     if not _share_a_layout(kept, storage) or kept.keys() != whole.keys():
         dense = [local_part(t) for t in kept.values() if t.is_contiguous() or memory_order(local_part(t))]
-        order = memory_order(dense[0]) if dense and not storage.scaled else order
+        order = memory_order(dense[0]) if dense and not storage.contiguous else order
         kept = {key: t for key, t in kept.items() if _in_order(local_part(t), order).is_contiguous()}
     step = reusable.get("step")
     state = {
         "step": step if _is_buffer(step, (), torch.int64, local.device) else memory.zeros((), torch.int64, local.device)
     }
     for key, (shape, dtype) in storage.tensors(local.shape).items():
-        state[key] = (
-            kept[key] if key in kept else as_part_of(_zeros(shape, dtype, local.device, order), param, whole[key][0])
-        )
+        if key not in kept:
+            kept[key] = as_part_of(
+                _zeros(shape, dtype, local.device, order), _model(key, param, storage), whole[key][0]
+            )
+        state[key] = kept[key]
     return state
 
 
@@ -56,13 +58,21 @@ def _fitting(state: Mapping[str, Any], param: Tensor, storage: Storage) -> State
     return {
         key: state[key]
         for key, (shape, dtype) in storage.tensors(local.shape).items()
-        if is_placed_like(state.get(key), param) and _is_buffer(local_part(state.get(key)), shape, dtype, local.device)
+        if is_placed_like(state.get(key), _model(key, param, storage))
+        and _is_buffer(local_part(state.get(key)), shape, dtype, local.device)
     }
+
+
+def _model(key: str, param: Tensor, storage: Storage) -> Tensor:
+    """The tensor that this one is sharded like."""
+    return local_part(param) if key in storage.replicated_keys else param
 
 
 def _share_a_layout(tensors: State, storage: Storage) -> bool:
     parts = list(map(local_part, tensors.values()))
-    return all(map(Tensor.is_contiguous, parts)) or (not storage.scaled and len(set(map(Tensor.stride, parts))) == 1)
+    return all(map(Tensor.is_contiguous, parts)) or (
+        not storage.contiguous and len(set(map(Tensor.stride, parts))) == 1
+    )
 
 
 def _is_buffer(tensor: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:

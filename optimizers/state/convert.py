@@ -10,19 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.ops.formats import nibbles
 from halfstep.ops.formats.average import AverageFormat, OffsetAverage, average_formats
-from halfstep.ops.formats.moments import MomentFormat, scaled_formats
-from halfstep.ops.formats.storage import Storage, scale_shape
-from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, SplitWeight, WeightFormat
+from halfstep.ops.formats.factored import FactoredMoment
+from halfstep.ops.formats.moments import ByteMoment, MomentFormat, RelativeMoment, scale_shape, scaled_formats
+from halfstep.ops.formats.storage import Storage
+from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, NibbleWeight, SplitWeight, WeightFormat
 from halfstep.ops.kernels.abi import DTYPE_CODES
 from halfstep.ops.rule import Rule
 from halfstep.ops.tensors.layout import is_released, rows_of
 from halfstep.ops.tensors.sharding import as_part_of, is_sharded, local_part, placed_like
+from halfstep.optimizers.state import moment_values
 from halfstep.optimizers.state.allocate import State, StateError, new_state
 from halfstep.optimizers.state.edits import understood
+from halfstep.optimizers.state.moment_values import overwrite_moments, read_moment
 
-_EXTRAS: dict[str, type[WeightFormat]] = {form.key: form for form in (CopiedWeight, SplitWeight, KahanWeight)}
+_EXTRAS: dict[str, type[WeightFormat]] = {
+    form.key: form for form in (CopiedWeight, SplitWeight, NibbleWeight, KahanWeight)
+}
 _EXTRAS["master_weight"] = CopiedWeight  # the key of MasterWeights
+_LOW_BIT_DTYPES: dict[type, Any] = {SplitWeight: (torch.int16, torch.int8), NibbleWeight: (torch.uint8,)}
 
 
 def converted(
@@ -44,23 +51,17 @@ def converted(
     saved = understood(saved, param, storage)
     without_moments = without_moments or starts_again(saved, rule)
     count = 0 if without_moments else _step_of(saved if rule.needs_count else {"step": 1, **saved})
-    present = [] if without_moments else zip(rule.moments, storage.moments, strict=True)
-    sources = {
-        form: _saved_format(saved, form, param)
-        for moment, form in present
-        if not (moment.running_max and saved.get(form.key) is None)
-    }
+    sources = {} if without_moments else _saved_formats(saved, rule, storage, param)
     reusable = dict(saved) if in_place else {}
     alike = [form for form, source in sources.items() if _is_alike(source, form, saved)]
-    for form in set(storage.moments) - set(alike):
-        reusable.pop(form.key, None), reusable.pop(form.scale_key, None)
+    for key in (key for form in storage.moments if form not in alike for key in form.keys):
+        reusable.pop(key, None)
     state = new_state(param, storage, reusable)
     state["step"].fill_(count)
-    for form, source in sources.items():
-        if form not in alike:
-            write_moment(state, form, _part(_read_saved(saved, source, param), param))
-        for key in (form.key, form.scale_key)[: 1 + form.scaled] if form in alike else ():
-            _copy_unless_kept(state[key], saved[key], param)
+    for key in (key for form in alike for key in form.keys):
+        _copy_unless_kept(state[key], saved[key], state[key] if key in storage.replicated_keys else param)
+    values = {form.key: _read_saved(saved, source, param) for form, source in sources.items() if form not in alike}
+    overwrite_moments(state, storage, values, param)
     if storage.weight.key and state[storage.weight.key] is not saved.get(storage.weight.key):
         _convert_extra(saved, param, storage.weight, local_part(state[storage.weight.key]))
     if storage.average and averages:
@@ -83,36 +84,32 @@ def sendable(state: State) -> State:
     return {**state, SplitWeight.key: as_part_of(pairs, low_bits, (*low_bits.shape, 2))}
 
 
-def read_moment(state: Mapping[str, Any], form: MomentFormat, param: Tensor) -> Tensor:
-    """A copy of the values in this rank's part of the state, in fp32 or float64."""
-    stored = local_part(state[form.key])
-    # Packed codes have a row for each of the parameter's rows, but not its shape.
-    shape = stored.shape if form.bits >= 8 else (len(stored), *param.shape[1:]) if param.dim() > 1 else param.shape
-    value = form.decode(stored.reshape(rows_of(stored.shape)), local_part(state.get(form.scale_key)))
-    return (value.clone() if value.dtype == stored.dtype else value[:, : rows_of(shape)[1]]).reshape(shape)
-
-
 def write_moment(state: State, form: MomentFormat, value: Tensor) -> None:
-    """`value` has the shape of this rank's part of the parameter."""
-    stored = local_part(state[form.key])
-    value = value.to(stored.device, torch.promote_types(form.dtype, torch.float32))
-    codes, scales = form.encode(value.reshape(rows_of(value.shape)))
-    stored.copy_(codes.reshape(stored.shape))
-    if form.scaled:
-        local_part(state[form.scale_key]).copy_(scales)
+    moment_values.write_moment(state, form, value, value)
 
 
 def format_keys(storage: Storage) -> list[str]:
-    """The keys that say how a value is stored, in any layout."""
+    """The keys that a format uses in some layout."""
     keys = [*_EXTRAS, AverageFormat.key, OffsetAverage.key]
     for moment in storage.moments:
         keys += [form.scale_key for form in scaled_formats(moment.key, moment.squared).values()]
-        keys += _tensor_scale_keys(moment.key)
+        keys += [moment.key, *_tensor_scale_keys(moment.key), *(_factored(moment).keys if moment.squared else ())]
     return keys
 
 
 def _is_alike(source: MomentFormat, form: MomentFormat, saved: Mapping[str, Any]) -> bool:
-    return (source.name, source.scaled) == (form.name, form.scaled) and _tensor_scale(saved, form.key) is None
+    return _meaning(source) == _meaning(form) and _tensor_scale(saved, form.key) is None
+
+
+def _meaning(form: MomentFormat) -> tuple[Any, ...]:
+    """A ratio stays right when only the precision of its divisor changes."""
+    if isinstance(form, RelativeMoment):
+        return form.name, "relative", getattr(form.divisor, "stacked", None)
+    return form.name, form.scaled, getattr(form, "stacked", None)
+
+
+def _factored(form: MomentFormat, stacked: bool = False) -> FactoredMoment:
+    return FactoredMoment(form.key, torch.float32, squared=True, stacked=stacked)
 
 
 def _copy_unless_kept(destination: Tensor, source: Tensor, param: Tensor) -> None:
@@ -149,8 +146,30 @@ def _checked(saved: Mapping[str, Any], key: str, shape: tuple[int, ...]) -> Tens
     return value
 
 
+def _saved_formats(
+    saved: Mapping[str, Any], rule: Rule, storage: Storage, param: Tensor
+) -> dict[MomentFormat, MomentFormat]:
+    """The format in which each of these was saved. The rule says whether its codes are relative."""
+    sources = {
+        form.key: _saved_format(saved, form, param)
+        for moment, form in zip(rule.moments, storage.moments, strict=True)
+        if not (moment.running_max and saved.get(form.key) is None)
+    }
+    for moment in rule.moments:
+        if moment.relative_to and isinstance(source := sources.get(moment.name), ByteMoment):
+            sources[moment.name] = RelativeMoment.instead_of(source, sources[moment.relative_to], 0)
+    return {form: sources[form.key] for form in storage.moments if form.key in sources}
+
+
 def _saved_format(saved: Mapping[str, Any], form: MomentFormat, param: Tensor) -> MomentFormat:
     """The key of the scales names the format. `fp16` and `int8` share one, and differ in the dtype of their codes."""
+    rows = saved.get(_factored(form).row_key)
+    if form.squared and isinstance(rows, Tensor) and form.key not in saved and param.dim() > 1:
+        factored = _factored(form, stacked=rows.dim() > 1 and param.dim() > 2)
+        for key, (shape, _) in factored.tensors(param.shape).items():
+            if not _checked(saved, key, shape).is_floating_point():
+                raise StateError(f"has {key!r} as {saved[key].dtype}, so something has cast it")
+        return factored
     named = [source for source in scaled_formats(form.key, form.squared).values() if source.scale_key in saved]
     dtype = _checked(saved, form.key, named[0].stored_shape(param.shape) if named else param.shape).dtype
     if named:
@@ -166,7 +185,8 @@ def _saved_format(saved: Mapping[str, Any], form: MomentFormat, param: Tensor) -
 
 def _read_saved(saved: Mapping[str, Any], source: MomentFormat, param: Tensor) -> Tensor:
     value, scale = read_moment(saved, source, param), _tensor_scale(saved, source.key)
-    return as_part_of(value if scale is None else value * float(scale), saved[source.key], param.shape)
+    value = value if scale is None else value * float(scale)
+    return _part(as_part_of(value, saved[source.keys[0]], param.shape), param)
 
 
 def _part(tensor: Tensor, param: Tensor) -> Tensor:
@@ -179,10 +199,15 @@ def _convert_extra(saved: Mapping[str, Any], param: Tensor, form: WeightFormat, 
         return
     kind = _EXTRAS[key]
     paired = kind is SplitWeight and getattr(saved[key], "dtype", None) == torch.uint8
-    stored = _part(_checked(saved, key, (*param.shape, 2) if paired else param.shape), param)
+    shape = (*param.shape, 2) if paired else kind(param.dtype).stored_shape(param.shape)
+    stored = _checked(saved, key, shape)
+    if kind is NibbleWeight and stored.dtype == torch.uint8 and not isinstance(form, NibbleWeight):
+        # Unpacked first, because the parameter may now be cut in the middle of a byte.
+        kind, stored = SplitWeight, _as_bytes(stored, param)
+    stored = _part(stored, param)
     if paired:
         stored = stored.flatten().clone().view(torch.int16).view(stored.shape[:-1])
-    if stored.dtype not in ((torch.int16, torch.int8) if kind is SplitWeight else DTYPE_CODES):
+    if stored.dtype not in _LOW_BIT_DTYPES.get(kind, DTYPE_CODES):
         raise StateError(f"has {key!r} as {stored.dtype}, so something has cast it")
     if (kind, stored.dtype) == (type(form), form.extra_dtype):
         extra.copy_(stored)
@@ -190,6 +215,13 @@ def _convert_extra(saved: Mapping[str, Any], param: Tensor, form: WeightFormat, 
         weight = local_part(param).detach()
         value = kind(param.dtype, stored.dtype).decode(weight, stored.to(weight.device)).float()
         extra.copy_(form.remainder(weight, value))
+
+
+def _as_bytes(low_nibbles: Tensor, param: Tensor) -> Tensor:
+    """The same remainders as `split8` holds them."""
+    low = nibbles.unpack(local_part(low_nibbles), signed=True)[:, : rows_of(param.shape)[1]] << 4
+    shape = (len(low), *param.shape[1:]) if param.dim() > 1 else param.shape
+    return as_part_of(low.to(torch.int8).reshape(shape), low_nibbles, param.shape)
 
 
 def _convert_average(

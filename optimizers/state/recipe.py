@@ -9,22 +9,24 @@ import torch
 from torch import Tensor
 
 from halfstep.errors import ConfigError
+from halfstep.ops.errors import warn_once
 from halfstep.ops.formats.average import average_formats
+from halfstep.ops.formats.factored import FactoredMoment
 from halfstep.ops.formats.gradients import plain_gradient
-from halfstep.ops.formats.moments import MomentFormat, scaled_formats
+from halfstep.ops.formats.moments import MomentFormat, RelativeMoment, scaled_formats
 from halfstep.ops.formats.storage import Storage
-from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, SplitWeight, WeightFormat
-from halfstep.ops.rule import Moment, Rule
+from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, NibbleWeight, SplitWeight, WeightFormat
+from halfstep.ops.rule import Factoring, Moment, Rule
 from halfstep.ops.tensors.layout import rows_of
 from halfstep.ops.tensors.sharding import sharded_dims
 from halfstep.optimizers.common.options import FLOAT_NAMES, Group, keeps_average, moments_name, parse_option, unlisted
+from halfstep.optimizers.state.released_codes import rule_as_stored
 
 # Below these sizes scaled moments save little. Biases and norm gains stay below them, so that their format is the
 # same whether or not they are sharded.
 _SMALLEST_SCALED_MATRIX = 4096
 _SMALLEST_SCALED_VECTOR = 32768
 _SHORTEST_SCALED_ROW = 32
-_LOW_BITS = {"split16": torch.int16, "split8": torch.int8}
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,12 @@ class Recipe:
 
     @classmethod
     def of(cls, rule: Rule, group: Group) -> Recipe:
+        moments = moments_name(group["moments"])
+        if moments in ("int8", "int4"):
+            _warn_of_absolute_codes(rule)
         return cls(
-            rule,
-            (moments_name(group["moments"]),) * len(rule.moments),
+            rule_as_stored(rule, group),
+            (moments,) * len(rule.moments),
             group["weights"],
             group["rounding"],
             averaged=keeps_average(group, rule),
@@ -55,32 +60,79 @@ class Recipe:
     def storage_for(self, param: Tensor, gradient: MomentFormat | None = None) -> Storage:
         """The format of the `gradient` has no bearing on the state. By default it is the weight's dtype."""
         gradient = gradient or plain_gradient(param.dtype)
-        return _storage(self, gradient, param.dtype, param.device.type == "xla", can_scale(param))
+        factored = self.rule.factoring and _factored_format(self.rule.factoring, param)
+        return _storage(self, gradient, param.dtype, param.device.type == "xla", can_scale(param), factored)
 
 
 def can_scale(param: Tensor) -> bool:
     rows, length = rows_of(param.shape)
     if param.dim() < 2:
         return length >= _SMALLEST_SCALED_VECTOR and not sharded_dims(param)
-    cuts_rows = any(dim % param.dim() for dim in sharded_dims(param))
-    return rows * length >= _SMALLEST_SCALED_MATRIX and length >= _SHORTEST_SCALED_ROW and not cuts_rows
+    return rows * length >= _SMALLEST_SCALED_MATRIX and length >= _SHORTEST_SCALED_ROW and not _cuts_rows(param)
+
+
+def _cuts_rows(param: Tensor) -> bool:
+    return any(dim % param.dim() for dim in sharded_dims(param))
+
+
+def _factored_format(factoring: Factoring, param: Tensor) -> FactoredMoment | None:
+    if param.dim() < 2:
+        return None
+    if _cuts_rows(param):
+        warn_once("A tensor that is sharded along another dimension than its first keeps its whole second moment.")
+        return None
+    if factoring.everywhere:
+        stacked = param.dim() > 2
+    elif can_scale(param):
+        # Experts are stacked matrices. A convolution's last dimension is short.
+        stacked = param.dim() == 3 and min(param.shape[1:]) >= _SHORTEST_SCALED_ROW
+    else:
+        return None
+    return FactoredMoment(factoring.moment, torch.promote_types(param.dtype, torch.float32), True, stacked=stacked)
+
+
+def _warn_of_absolute_codes(rule: Rule) -> None:
+    kinds = {moment.squared for moment in rule.moments}
+    if len(kinds) == 2 and not (rule.factoring or any(moment.relative_to for moment in rule.moments)):
+        plain, squared = (next(m.name for m in rule.moments if m.squared == kind) for kind in (False, True))
+        warn_once(
+            f"In 8 or 4 bits, {plain!r} is rounded on the scale of its loudest neighbours. If the rule divides it by "
+            f"the root of {squared!r}, quiet elements will take huge steps. To prevent that, declare "
+            f"Moment({plain!r}, relative_to={squared!r})."
+        )
 
 
 @functools.lru_cache(maxsize=1024)
-def _storage(recipe: Recipe, gradient: MomentFormat, dtype: torch.dtype, on_xla: bool, scalable: bool) -> Storage:
+def _storage(
+    recipe: Recipe,
+    gradient: MomentFormat,
+    dtype: torch.dtype,
+    on_xla: bool,
+    scalable: bool,
+    factored: FactoredMoment | None,
+) -> Storage:
     moments = recipe.rule.moments
     average = average_formats(dtype)[recipe.ema_storage] if recipe.averaged else None
     if dtype == torch.float64:
-        wide = tuple(MomentFormat(moment.name, dtype, moment.squared) for moment in moments)
-        return Storage(gradient, WeightFormat(dtype), wide, average)
-    stochastic = parse_option("rounding", recipe.rounding, "") == "stochastic"
-    keeps_maximum = any(moment.running_max for moment in moments)
-    formats = []
-    for moment, option in zip(moments, recipe.moments, strict=True):
-        coarse = parse_option("moments", option, "") in ("bf16", "int8", "int4")
-        needs_precision = keeps_maximum and (moment.squared or moment.running_max)
-        formats.append(_moment_format(moment, "fp16" if coarse and needs_precision else option, scalable, stochastic))
-    return Storage(gradient, _weight_format(recipe, dtype, on_xla, stochastic), tuple(formats), average)
+        weight = WeightFormat(dtype)
+        formats = {moment.name: MomentFormat(moment.name, dtype, moment.squared) for moment in moments}
+    else:
+        stochastic = parse_option("rounding", recipe.rounding, "") == "stochastic"
+        weight, formats = _weight_format(recipe, dtype, on_xla, scalable, stochastic), {}
+        keeps_maximum = any(moment.running_max for moment in moments)
+        for moment, option in zip(moments, recipe.moments, strict=True):
+            coarse = parse_option("moments", option, "") in ("bf16", "int8", "int4")
+            needs_precision = keeps_maximum and (moment.squared or moment.running_max)
+            formats[moment.name] = _moment_format(
+                moment, "fp16" if coarse and needs_precision else option, scalable, stochastic
+            )
+    if factored:
+        formats[factored.key] = factored
+    for moment in moments:
+        if moment.relative_to and formats[moment.name].bits <= 8:
+            divisor, position = formats[moment.relative_to], list(formats).index(moment.relative_to)
+            formats[moment.name] = RelativeMoment.instead_of(formats[moment.name], divisor, position)
+    return Storage(gradient, weight, tuple(formats.values()), average)
 
 
 def _moment_format(moment: Moment, option: str, scalable: bool, stochastic: bool) -> MomentFormat:
@@ -91,7 +143,7 @@ def _moment_format(moment: Moment, option: str, scalable: bool, stochastic: bool
     return scaled_formats(moment.name, moment.squared, stochastic)[option]
 
 
-def _weight_format(recipe: Recipe, dtype: torch.dtype, on_xla: bool, stochastic: bool) -> WeightFormat:
+def _weight_format(recipe: Recipe, dtype: torch.dtype, on_xla: bool, scalable: bool, stochastic: bool) -> WeightFormat:
     option = parse_option("weights", recipe.weights, "")
     if option == "kahan":
         compensation = FLOAT_NAMES[recipe.compensation]
@@ -111,7 +163,11 @@ def _weight_format(recipe: Recipe, dtype: torch.dtype, on_xla: bool, stochastic:
             f"weights={option!r} cannot run on XLA, where reading a float's bits costs a round trip to the host. "
             "Choose from: auto, native, master, kahan."
         )
-    return SplitWeight(dtype, _LOW_BITS[option], stochastic and option == "split8")
+    if option == "split16":
+        return SplitWeight(dtype, torch.int16)
+    if option == "split4" and scalable:
+        return NibbleWeight(dtype, torch.uint8, stochastic)
+    return SplitWeight(dtype, torch.int8, stochastic)
 
 
 def _split_needs_bf16(option: str, found: str) -> ConfigError:
