@@ -67,7 +67,7 @@ struct Run {
   HS_INLINE void move_average(const Prepared& step, int i, const W& old, Real delta, Noise noise) const {
     if constexpr (kBits<typename A::Stored> > 0) {
       const Real now = W::kExact ? old.value + delta : weight(i).value;
-      A::follow(at<kAverage>(i), old.value, now, step.average_coefficient, noise);
+      A::follow(at<kAverage>(i), old.value, now, step.average_decay, noise);
     }
   }
 };

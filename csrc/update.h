@@ -34,11 +34,13 @@ HS_INLINE void for_each_operand(Body&& body) {
   });
 }
 
-// What is the same for all of a tensor's elements in one step.
+// What is the same for all of a tensor's elements in one step. One kernel prepares all the tensors of a
+// rule, so nothing here may depend on their formats.
 struct Prepared {
   Rule rule;
   u32 noise_key;
-  float grad_factor, average_coefficient;
+  float grad_factor;
+  Decay average_decay;
   u32 skipped;
 };
 static_assert(sizeof(Rule) <= 120 && sizeof(Prepared) <= kPreparedBytes,
@@ -62,9 +64,13 @@ HS_INLINE void prepare_entry(const PrepareArgs& args, i64 entry) {
                   .get();
   for_each_index<kOthers>([&](auto n) { values[1 + n.value] = args.hyper[first + kLrWords + 1 + n.value]; });
   const i64 step = *row.step += args.counts;
-  const double factor = args.factor ? args.factor[slot * args.per_slot] : 1;
-  *prepared = {Rule(read<Hyper>(values), step), noise_key(row.noise_seed + args.noise_salt, step),
-               float(factor), Average::coefficient(args.hyper[first + kLrWords]), false};
+  const double factor = args.factor ? args.factor[slot * args.per_slot] : 1,
+               decay = args.hyper[first + kLrWords];
+  *prepared = {Rule(read<Hyper>(values), step),
+               noise_key(row.noise_seed + args.noise_salt, step),
+               float(factor),
+               {float(decay), float(1 - decay)},
+               false};
 }
 
 // Where a block starts. Not every operand has one item for each element.

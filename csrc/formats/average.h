@@ -1,27 +1,28 @@
-// The moving average of a weight. Each format makes its one coefficient from the decay, and then follows the
-// weight from its value before an update to its value after.
+// The moving average of a weight. Each format follows the weight from its value before an update to its value
+// after.
 #pragma once
 
 #include "formats/noise.h"
 
 namespace halfstep {
 
+struct Decay {
+  float kept, rate;  // each rounded by itself, as 1 - kept would lose most of its bits
+};
+
 struct NoAverage {
   using Stored = Nothing;
-
-  static HS_INLINE float coefficient(double) { return 0; }
 };
 
 // The average itself. Until its first update it is +0, which stands for the weight, so a true zero is -0.
 struct FullAverage {
   using Stored = float;
 
-  static HS_INLINE float coefficient(double decay) { return 1 - decay; }
-  static HS_INLINE void follow(At<float> average, Real before, Real after, float rate, const Noise& noise) {
+  static HS_INLINE void follow(At<float> average, Real before, Real after, Decay decay, const Noise& noise) {
     const Real stored = load(average), old = bits_of(stored) == 0u ? before : stored, gap = after - old;
     // At a decay of 0.9999 most changes are under half an ulp, and rounding to nearest would drop them.
     const Real ulp = real_of(bits_of(old) & kExponentBits) * 0x1p-23f;
-    const Real moved = old + (rate * gap + (noise.for_squares().uniform() - 0.5f) * ulp);
+    const Real moved = old + (decay.rate * gap + (noise.for_squares().uniform() - 0.5f) * ulp);
     const Real now = abs(gap) <= kLargestFloat && gap != 0.0f ? moved : after;
     store(average, now == 0.0f ? real_of(Bits{} + kSignBit) : now);
   }
@@ -33,11 +34,10 @@ struct OffsetAverage {
   using Stored = fp16;
   static constexpr float kUnit = 64;
 
-  static HS_INLINE float coefficient(double decay) { return decay; }
   // Rounding toward zero makes a distance beyond fp16's range stop at its end.
-  static HS_INLINE void follow(At<fp16> distance, Real before, Real after, float decay, const Noise& noise) {
+  static HS_INLINE void follow(At<fp16> distance, Real before, Real after, Decay decay, const Noise& noise) {
     const Real moved = load(distance) - kUnit * (after - before);
-    store_dithered(distance, finite_or_zero(moved) * decay, noise.for_squares());
+    store_dithered(distance, finite_or_zero(moved) * decay.kept, noise.for_squares());
   }
 };
 

@@ -39,7 +39,7 @@ class Recipe:
     rounding: str
     compensation: str = "bf16"
     averaged: bool = False
-    ema_storage: str = "offset"
+    ema_storage: str = "fp32"
     offload: bool = False
 
     @classmethod
