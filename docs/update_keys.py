@@ -15,8 +15,11 @@ MARKER = "<!-- docs/update_keys.py writes everything below. -->\n"
 MEANINGS = {
     "optimizer.moments": "How the moments are stored. See [Choosing a precision](precision.md)",
     "optimizer.weights": "How a 16-bit weight's low bits are kept. See [Choosing a precision](precision.md)",
-    "optimizer.gradients": "`native`, `fp32`, `int8` or `release`. See [Recipes](recipes.md#saving-memory)",
+    "optimizer.gradients": "`native`, `fp32`, `int8` or `release`. Null is [automatic](recipes.md#larger-batches)",
     "optimizer.ema_decay": "Keeps a [moving average](recipes.md#a-moving-average-of-the-weights) of the weights",
+    "optimizer.ema_storage": "`fp32`, or `offset` in two bytes",
+    "optimizer.second_moment": "`full`, or `factored` into rows and columns",
+    "optimizer.offload": "Keeps the state in the host's memory",
     "optimizer.rounding": "`stochastic` or `nearest`",
     "optimizer.backend": "`fused` insists on the kernels, `portable` uses torch's operations, and `auto` chooses",
     "optimizer.adam_betas": "The constructor's `betas`",
@@ -28,7 +31,6 @@ MEANINGS = {
     "scaler.scale_window": "Clean steps before the scale grows. At most 1,000,000,000,000",
     "scaler.min_scale": "The scale never falls below this",
 }
-ELSEWHERE = {"optimizer": "See [Optimizers](optimizers.md)", "scaler": "See [Loss scaling](loss-scaling.md)"}
 
 
 def updated_page() -> str:
@@ -52,12 +54,12 @@ def table(section: str, schemas: dict[str, type]) -> Iterator[str]:
     yield from ("| Key | Default | Meaning |", "|---|---|---|")
     for key, by_option in sorted(fields.items(), key=lambda item: -len(item[1])):
         metadata = next(iter(by_option.values())).metadata
-        meaning = metadata.get("meaning") or MEANINGS.get(key) or ELSEWHERE[section]
+        meaning = metadata.get("meaning") or MEANINGS.get(key, "")
         limit = f". At most {metadata['most']:,}" if metadata.get("most") else ""
-        yield f"| `{key}` | {defaults(by_option, everyone=len(by_option) == len(schemas))} | {meaning}{limit} |"
+        yield f"| `{key}` | {defaults(by_option, set(schemas))} | {meaning}{limit} |"
 
 
-def defaults(by_option: dict[str, dataclasses.Field[Any]], everyone: bool) -> str:
+def defaults(by_option: dict[str, dataclasses.Field[Any]], everyone: set[str]) -> str:
     """Names the options that have each default. If all have the key, the most common default needs no names."""
     options: dict[str, list[str]] = {}
     for option, field in by_option.items():
@@ -65,8 +67,13 @@ def defaults(by_option: dict[str, dataclasses.Field[Any]], everyone: bool) -> st
         text = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
         options.setdefault(f"`{text}`", []).append(option)
     ordered = sorted(options.items(), key=lambda item: -len(item[1]))
-    parts = [f"{value} for {', '.join(names)}" for value, names in ordered]
-    return "; ".join([ordered[0][0], *parts[1:]] if everyone else parts)
+    parts = [f"{value} for {listed(names, everyone)}" for value, names in ordered]
+    return "; ".join([ordered[0][0], *parts[1:]] if by_option.keys() == everyone else parts)
+
+
+def listed(names: list[str], everyone: set[str]) -> str:
+    others = sorted(everyone - set(names))
+    return f"all but {', '.join(others)}" if len(others) + 2 < len(names) else ", ".join(names)
 
 
 if __name__ == "__main__":

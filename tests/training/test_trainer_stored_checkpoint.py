@@ -4,6 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+from released.archives import unpacked
+from trainer_runs import Results
 
 STORED = Path(__file__).with_name("checkpoint_v1.pt")  # at update 4
 STORED_SHARDS = Path(__file__).with_name("checkpoint_v2")  # the same state, saved by two ranks
@@ -22,6 +24,21 @@ SETTINGS = (
 # Of updates 5 to 8, in the run that saved it.
 LOSSES = [4.2116, 3.8461, 3.4732, 3.2477]
 
+# The second release (7d7dd19) ran each with SETTINGS for 4 updates. Its metrics.jsonl also has updates 5 to 8.
+SECOND_RELEASE = {
+    "lean": (
+        "task.dim=32",
+        "optimization.lr=0.003",
+        "optimizer=adamw",
+        "optimizer.moments=int4",
+        "optimizer.weights=split8",
+        "optimizer.gradients=release",
+        "checkpoint.sharded=true",
+    ),
+    "muon": ("optimizer=muon", "+optimization.groups.a={match:embedding,lr_scale:0.5}", "optimizer.ema_decay=0.5"),
+    "typed_native": ("optimizer=lion", "optimizer.gradients=native", "optimization.update_freq=8"),
+}
+
 
 def lay_out(working_folder, run_folder, stored):
     (working_folder / "squares.txt").write_text(TEXT)
@@ -39,3 +56,19 @@ def test_a_stored_checkpoint_resumes(train, tmp_path, stored):
     assert run.column("update") == [5, 6, 7, 8]
     assert run.column("loss_scale") == [2**17, 2**17, 2**18, 2**18]
     assert run.column("loss") == pytest.approx(LOSSES, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", SECOND_RELEASE)
+def test_a_run_of_the_second_release_is_finished_under_its_own_command_and_goes_on(
+    train, tmp_path, tmp_path_factory, name
+):
+    lay_out(tmp_path, tmp_path / "run", unpacked("second_release", tmp_path_factory, "trainer") / name)
+    settings, theirs = (*SETTINGS, *SECOND_RELEASE[name]), Results(tmp_path / "run").rows
+    run = train(*settings, "optimization.max_update=4", into=tmp_path / "run")
+    assert run.summary["status"] == "finished" and "Changed" not in run.out
+    for key in {"valid_loss", "valid_loss_averaged"} & theirs[3].keys():
+        assert run.summary[key] == pytest.approx(theirs[3][key], rel=1e-3)
+    train(*settings, "optimization.max_update=8", into=run.folder)
+    assert run.summary["changed"] == ["optimization.max_update, from 4 to 8 after update 4"]
+    # 4-bit moments draw their noise anew.
+    assert run.column("loss") == pytest.approx([row["loss"] for row in theirs], rel=5e-3 if name == "lean" else 1e-3)

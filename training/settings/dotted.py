@@ -67,7 +67,7 @@ def defaults_for(settings: Mapping[str, Any]) -> dict[str, Any]:
         if (name := settings.get(f"{registry.group}._name")) in registry.names():
             schemas[registry.group] = registry[name].dataclass
     return {
-        f"{section}.{field.name}": field.default
+        f"{section}.{field.name}": float(field.default) if field.type in (float, "float") else field.default
         for section, schema in schemas.items()
         for field in dataclasses.fields(schema)
         if field.default is not dataclasses.MISSING and field.name != "_name" and _is_builtin(schema)
