@@ -65,6 +65,7 @@ def test_the_cheapest_setting_depends_on_the_tolerance(sweep):
     sweep.add("precision=amp_bf16 optimizer.moments=fp32", 1.99, 16)
 
     assert "Cheapest within 1% of fp32 (#3): #2 precision=bf16 optimizer.moments=fp32, with 14.00" in sweep.report()
+    assert "it has no error bar" in sweep.text
     assert sweep.heading[:4] == ["#", "precision", "optimizer.moments", "status"]  # no scaler: it follows precision
     assert sweep.lines[0] == ["1", "fp16", "int8", "finished", "2.0500", "+0.0500", "+2.50", "10.00", "8.2", "7"]
     assert sweep.numbers("gap") == pytest.approx([0.05, 0.01, 0, -0.01])
@@ -233,6 +234,32 @@ def test_the_error_bar_is_that_of_the_paired_gap(sweep):
         sweep.add(f"precision=bf16 common.seed={seed}", full + gap, 14)
     (bar,) = painter_of(sweep).memory().axes[0].containers[1].lines[2]
     np.testing.assert_allclose(bar.get_segments(), [[[14, 0.01], [14, 0.03]]])
+
+
+def test_a_better_optimizer_lies_lower(sweep):
+    for optimizer, loss in ("adam", 2.2), ("muon", 2.0):
+        sweep.add(f"optimizer={optimizer} precision=fp32", loss)
+        sweep.add(f"optimizer={optimizer} precision=bf16", loss + 0.01, 14)
+    assert "Its loss is +0.2100 from that of the best baseline, #3." in sweep.report()
+    assert sweep.numbers("gap") == pytest.approx([0, 0.01, 0, 0.01])
+    assert sweep.numbers("gap_to_best") == pytest.approx([0.2, 0.21, 0, 0.01])
+    memory = painter_of(sweep).memory().axes[0]
+    assert [bars.lines[0].get_ydata()[0] for bars in memory.containers] == pytest.approx([0.2, 0.21, 0, 0.01])
+    bands = [(band.get_y(), band.get_height()) for band in memory.patches]
+    np.testing.assert_allclose(bands, [(0.2, 0.022), (0, 0.02)], atol=1e-12)
+    np.testing.assert_allclose(painter_of(sweep).loss().axes[1].lines[0].get_ydata(), 0.2)
+
+
+def test_the_verdict_says_when_an_error_bar_reaches_the_tolerance(sweep):
+    for seed, gap in enumerate([0.0, 0.015, 0.03]):
+        sweep.add(f"precision=fp32 common.seed={seed}", 2.0)
+        sweep.add(f"precision=bf16 common.seed={seed}", 2.0 + gap / 10, 14)
+        sweep.add(f"precision=bf16 optimizer.moments=int4 common.seed={seed}", 2.0 + gap, 7)
+    text = sweep.report()
+    assert "(#1): #3 " in text and "Its error bar reaches the tolerance, which is +0.0200" in text
+    assert "Clearly within it: #2 " in text
+    assert sweep.column("borderline") == ["false", "false", "true"]
+    assert "error bar" not in sweep.report("--tolerance", "2%")
 
 
 def test_a_mean_curve_ends_with_its_first_seed(sweep):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from halfstep.training.report.runs import ReportError, Run, Settings
+from halfstep.training.report.runs import ReportError, RecordedRun, Settings
 from halfstep.training.settings import GROUPS_PREFIX
 
 _MOMENT_DTYPES = ("optimizer.momentum_dtype", "optimizer.variance_dtype")
@@ -23,11 +23,15 @@ _PRECISION_KEYS = {
     "optimization.master_weights",
     "optimizer.backend",
     "optimizer.compensation_buffer_dtype",
+    "optimizer.ema_storage",
     "optimizer.fp16_adam_stats",
     "optimizer.gradients",
     "optimizer.matmul_dtype",
     "optimizer.moments",
+    "optimizer.offload",
+    "optimizer.offload_buffer_mb",
     "optimizer.rounding",
+    "optimizer.second_moment",
     "optimizer.use_kahan_summation",
     "optimizer.use_old_adam",
     "optimizer.weights",
@@ -65,7 +69,7 @@ class Row:
 
     number: int
     settings: Settings
-    runs: list[Run] = field(default_factory=list)
+    runs: list[RecordedRun] = field(default_factory=list)
     baseline: Row | None = None
 
     @functools.cached_property
@@ -80,7 +84,7 @@ class Row:
         )
 
     @property
-    def finished(self) -> list[Run]:
+    def finished(self) -> list[RecordedRun]:
         return [run for run in self.runs if run.finished]
 
     @property
@@ -100,12 +104,15 @@ class Row:
 
     @property
     def gap(self) -> Spread | None:
-        """Seed by seed where the baseline has the same seeds, which cancels most of their noise."""
-        if self.baseline is None or self.baseline.loss is None or self.loss is None:
+        return self.gap_to(self.baseline)
+
+    def gap_to(self, other: Row | None) -> Spread | None:
+        """Seed by seed where the other has the same seeds, which cancels most of their noise."""
+        if other is None or other.loss is None or self.loss is None:
             return None
-        theirs = self.baseline.losses
+        theirs = other.losses
         paired = [loss - theirs[seed] for seed, loss in self.losses.items() if seed in theirs]
-        return Spread.of(paired or [self.loss.mean - self.baseline.loss.mean])
+        return Spread.of(paired or [self.loss.mean - other.loss.mean])
 
     @property
     def baseline_loss(self) -> float | None:
@@ -130,9 +137,15 @@ class Row:
         every_seed_finished = len(self.finished) == len(self.runs)
         return every_seed_finished and self.gap is not None and self.gap.mean <= tolerance.nats(self.baseline_loss)
 
+    def is_borderline(self, tolerance: Tolerance) -> bool:
+        """Whether it keeps up on average, but its error bar reaches the tolerance."""
+        if not (self.keeps_up(tolerance) and self.gap and self.gap.std):
+            return False
+        return self.gap.mean + self.gap.std >= tolerance.nats(self.baseline_loss or 0)
+
 
 class Comparison:
-    def __init__(self, runs: Sequence[Run], tolerance: Tolerance, baseline: Path | None = None) -> None:
+    def __init__(self, runs: Sequence[RecordedRun], tolerance: Tolerance, baseline: Path | None = None) -> None:
         self.tolerance = tolerance
         self.reference = "fp32" if baseline is None else "baseline"
         self.rows = _group_by_seed(runs)
@@ -146,20 +159,35 @@ class Comparison:
                 row.baseline = chosen
         self.baselines = [row for row in self.rows if any(other.baseline is row for other in self.rows)]
 
-    def cheapest(self, baseline: Row) -> Row | None:
-        """The fewest bytes within the tolerance. Among equals the baseline wins, and then the lowest loss."""
+    def best_baseline(self, row: Row) -> Row | None:
+        """The one with the lowest loss on the row's task. Against it, one optimizer's lead over another shows."""
+        if row.baseline is None:
+            return None
+        rivals = {other: other.loss.mean for other in self.baselines if other.task == row.baseline.task and other.loss}
+        return min(rivals, key=rivals.__getitem__, default=None)
+
+    @property
+    def has_rival_baselines(self) -> bool:
+        return any(self.best_baseline(row) not in (None, row.baseline) for row in self.rows)
+
+    def cheapest(self, baseline: Row, clearly: bool = False) -> Row | None:
+        """The fewest bytes within the tolerance, and with `clearly`, with the error bar within it too.
+
+        Among equals the baseline wins, and then the lowest loss.
+        """
         costs = {
             row: (round(size, 2), row is not baseline, row.gap.mean)
             for row in self.rows
             if row.baseline is baseline and row.keeps_up(self.tolerance)
+            if not (clearly and row.is_borderline(self.tolerance))
             if row.gap and (size := row.mean("bytes_per_param"))
         }
         return min(costs, key=costs.__getitem__, default=None)
 
 
-def _group_by_seed(runs: Sequence[Run]) -> list[Row]:
+def _group_by_seed(runs: Sequence[RecordedRun]) -> list[Row]:
     """A seed that ran twice starts another row, so that no run hides behind a mean. Finished runs go first."""
-    alike: dict[Any, list[Run]] = {}
+    alike: dict[Any, list[RecordedRun]] = {}
     for run in runs:
         alike.setdefault(frozenset(run.settings.items()) or run.folder, []).append(run)
     rows: list[Row] = []
@@ -173,7 +201,7 @@ def _group_by_seed(runs: Sequence[Run]) -> list[Row]:
     return rows
 
 
-def _differing_keys(runs: Sequence[Run]) -> list[str]:
+def _differing_keys(runs: Sequence[RecordedRun]) -> list[str]:
     """Those typed first, then the others, unless they follow from a choice, as `scaler` does from `precision`."""
     known = [run.settings for run in runs if run.settings]
     typed = dict.fromkeys(key for run in runs for key in run.overridden)
@@ -194,6 +222,10 @@ def _is_fp32(settings: Settings) -> bool:
     formats = [moments] if moments else [settings.get(key) for key in _MOMENT_DTYPES]
     formats += [value for key, value in settings.items() if _as_optimizer_key(key) == "optimizer.moments"]
     if settings.get("optimizer.gradients") in ("int8", "release") or settings.get("optimizer.matmul_dtype") == "bf16":
+        return False
+    if any(
+        value == "factored" for key, value in settings.items() if _as_optimizer_key(key) == "optimizer.second_moment"
+    ):
         return False
     wide = all(name in (None, "fp32", "float32", "float", "torch.float32") for name in formats)
     wide_wire = settings.get("comm.dtype") in (None, "fp32")

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from halfstep.training.report.comparison import Comparison, Row, Spread
-from halfstep.training.report.runs import Run, finite
+from halfstep.training.report.runs import RecordedRun, finite
 from halfstep.training.report.text import printable, spell
 
 _POINTS = 60  # of a loss curve; each is the mean of the steps since the last
@@ -44,7 +44,7 @@ class _Trace:
     skipped: np.ndarray
 
     @staticmethod
-    def of(run: Run) -> _Trace:
+    def of(run: RecordedRun) -> _Trace:
         keys = ("step", "loss", "loss_scale", "skipped")
         table = np.array([[finite(step.get(key)) for key in keys] for step in run.steps()], dtype=float).reshape(-1, 4)
         return _Trace(table[:, 0], table[:, 1], table[:, 2], table[:, 3] > 0)
@@ -76,6 +76,7 @@ class _Painter:
         traces = {row: {run.seed: _Trace.of(run) for run in row.runs} for row in comparison.rows}
         self._traces = {row: {seed: t for seed, t in traces[row].items() if t.step.size} for row in traces}
         self._rows = [row for row in comparison.rows if self._traces[row] or row.finished]
+        self._zero_name = ("the best " if comparison.has_rival_baselines else "") + comparison.reference
 
     def loss(self) -> Figure | None:
         rows = [row for row in self._rows if self._traces[row]]
@@ -89,13 +90,14 @@ class _Painter:
         means = {row: _mean(list(curves[row].values())) for row in rows}
         gaps = {}
         for row in rows:
-            theirs = curves[row.baseline] if row.baseline else {}
+            zero = self._comparison.best_baseline(row)
+            theirs = curves[zero] if zero else {}
             if paired := [curve - theirs[seed] for seed, curve in curves[row].items() if seed in theirs]:
                 gaps[row] = _mean(paired)
 
         panels = [(means, "training loss (nats)")]
-        if any(row.baseline is not row for row in gaps):
-            panels.append((gaps, f"minus {self._comparison.reference}, same seed"))
+        if any(self._comparison.best_baseline(row) is not row for row in gaps):
+            panels.append((gaps, f"minus {self._zero_name}, same seed"))
         figure = Figure(figsize=(7.5, 1 + 3.2 * len(panels)))
         all_axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
         for axes, (lines, name) in zip(all_axes, panels, strict=True):
@@ -133,12 +135,15 @@ class _Painter:
         return figure
 
     def memory(self) -> Figure | None:
-        """The gap that the verdict uses. The losses themselves would show the seeds' noise, which pairing cancels."""
+        """Gaps, because the losses themselves would show the seeds' noise, which pairing cancels."""
         comparison = self._comparison
         sizes = {row: size for row in self._rows if row.loss and (size := row.mean("bytes_per_param"))}
-        # With several baselines, a tolerance in percent is a different number of nats for each.
-        in_percent = comparison.tolerance.in_percent and len(comparison.baselines) > 1
-        gaps = {row: _scaled(row.gap, row.baseline_loss if in_percent else None) for row in sizes if row.gap}
+        # All rows of a task share one zero, so that a better optimizer lies lower.
+        zeros = {row: best for row in sizes if (best := comparison.best_baseline(row))}
+        # With several tasks, a tolerance in percent is a different number of nats for each.
+        in_percent = comparison.tolerance.in_percent and len(set(zeros.values())) > 1
+        units = {row: abs(zero.loss.mean) / 100 if in_percent and zero.loss else 1 for row, zero in zeros.items()}
+        gaps = {row: _scaled(gap, units[row]) for row, zero in zeros.items() if (gap := row.gap_to(zero))}
         points = gaps or {row: row.loss for row in sizes if row.loss}
         if not points:
             return None
@@ -148,12 +153,14 @@ class _Painter:
         if any(point.std is not None for point in points.values()):
             title += f", with the standard deviation of the {'gap' if gaps else 'loss'} over seeds"
         if gaps:
-            level = next(iter(gaps)).baseline_loss or 0
-            tolerance = comparison.tolerance.amount if in_percent else comparison.tolerance.nats(level)
-            axes.axhline(0, color="black", linewidth=0.8)
-            axes.axhspan(0, tolerance, color="#009e73", alpha=0.1, linewidth=0)
+            for baseline in filter(gaps.__contains__, comparison.baselines):
+                level, colour = gaps[baseline].mean, self._look(baseline)[0]
+                tolerance = comparison.tolerance.nats(baseline.baseline_loss or 0) / (units[baseline] or 1)
+                if self._is_on_scale(baseline):
+                    axes.axhline(level, color=colour, linewidth=0.8)
+                    axes.axhspan(level, level + tolerance, color="#009e73", alpha=0.1, linewidth=0)
             title += f"\nshaded: within {comparison.tolerance} of {comparison.reference}; circled: the cheapest"
-            height = f"validation loss minus {comparison.reference}, same seed ({'%' if in_percent else 'nats'})"
+            height = f"validation loss minus {self._zero_name}, same seed ({'%' if in_percent else 'nats'})"
         styles = {row: self._point(row) for row in points}
         cheapest = {comparison.cheapest(baseline) for baseline in comparison.baselines}
         for row, point in points.items():
@@ -228,8 +235,8 @@ def _mean(curves: Sequence[np.ndarray]) -> np.ndarray:
     return mean
 
 
-def _scaled(gap: Spread, whole: float | None) -> Spread:
-    factor = 100 / abs(whole) if whole else 1
+def _scaled(gap: Spread, unit: float) -> Spread:
+    factor = 1 / (unit or 1)
     return Spread(gap.mean * factor, None if gap.std is None else gap.std * factor)
 
 

@@ -37,7 +37,7 @@ class ReportError(Exception):
 
 
 @dataclass(frozen=True)
-class Run:
+class RecordedRun:
     folder: Path
     name: str
     settings: Settings  # by dotted key, without the seed; empty if Hydra's record is lost
@@ -73,8 +73,8 @@ def finite(value: Any) -> float | None:
     return float(value) if isinstance(value, (int, float)) and math.isfinite(value) else None
 
 
-def find_runs(roots: Sequence[Path]) -> list[Run]:
-    runs: dict[Path, Run] = {}
+def find_runs(roots: Sequence[Path]) -> list[RecordedRun]:
+    runs: dict[Path, RecordedRun] = {}
     for root in roots:
         if not root.is_dir():
             raise ReportError(f"{root} {'is not a folder' if root.exists() else 'does not exist'}.")
@@ -101,7 +101,7 @@ def _folders(root: Path) -> Iterator[Path]:
         yield Path(folder)
 
 
-def _read_run(folder: Path, name: str) -> Run | None:
+def _read_run(folder: Path, name: str) -> RecordedRun | None:
     config = _read_yaml(folder / ".hydra" / "config.yaml")
     ours = isinstance(config, dict) and {"precision", "optimizer", "scaler", "optimization"} <= config.keys()
     try:
@@ -121,7 +121,7 @@ def _read_run(folder: Path, name: str) -> Run | None:
     seed = str(settings.pop("common.seed", ""))
     overrides = _read_yaml(folder / ".hydra" / "overrides.yaml") or []
     keys = tuple(str(override).partition("=")[0].lstrip("+~") for override in overrides)
-    return Run(folder, name, settings, keys, seed, summary)
+    return RecordedRun(folder, name, settings, keys, seed, summary)
 
 
 def _read_yaml(path: Path) -> Any:

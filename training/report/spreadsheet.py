@@ -22,6 +22,8 @@ def write_csv(comparison: Comparison, path: Path) -> None:
 
 def _record(comparison: Comparison, row: Row) -> dict[str, Any]:
     loss, gap = row.loss, row.gap
+    best = comparison.best_baseline(row)
+    behind = row.gap_to(best)
     reasons = dict.fromkeys(str(run.summary["reason"]) for run in row.runs if run.summary.get("reason"))
     return {
         "row": row.number,
@@ -42,6 +44,10 @@ def _record(comparison: Comparison, row: Row) -> dict[str, Any]:
         "runs": "; ".join(run.name for run in row.runs),
         "reason": " ".join(" ".join(reasons).split()),
         "valid_loss_averaged": row.mean("valid_loss_averaged"),
+        "borderline": row.baseline and row.is_borderline(comparison.tolerance),
+        "best_baseline_row": best and best.number,
+        "gap_to_best": behind and behind.mean,
+        "gap_to_best_std": behind and behind.std,
     }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from halfstep.training.report.comparison import Comparison, Row, Spread
-from halfstep.training.report.runs import CHANGED, Run
+from halfstep.training.report.runs import CHANGED, RecordedRun
 
 _NOTHING = "-"
 
@@ -58,6 +58,11 @@ def _table(comparison: Comparison) -> Iterator[str]:
     add("%", lambda row: "" if row.baseline is row else _number(row.gap_percent, 2, "+"))
     if len(comparison.baselines) > 1:
         add("vs #", lambda row: str(row.baseline.number) if row.baseline else "")
+    if comparison.has_rival_baselines:
+        add(
+            "vs best",
+            lambda row: "best" if (best := comparison.best_baseline(row)) is row else _spread(row.gap_to(best), "+"),
+        )
     add("bytes/param", lambda row: _number(row.mean("bytes_per_param"), 2))
     add("ms/step", lambda row: _number(row.mean("step_time_ms"), 1))
     add("skipped", lambda row: "" if row.status == "refused" else _number(row.mean("skipped"), 1).removesuffix(".0"))
@@ -89,7 +94,7 @@ def _problems(comparison: Comparison) -> Iterator[str]:
         yield printable(f"{where} {status}: {' '.join(reason.split())}")
 
 
-def _problems_of(run: Run) -> Iterator[tuple[str, str]]:
+def _problems_of(run: RecordedRun) -> Iterator[tuple[str, str]]:
     if not run.finished:
         yield run.status, str(run.summary.get("reason") or "No reason was recorded.")
     elif not run.settings:
@@ -130,6 +135,7 @@ def _verdicts(comparison: Comparison) -> Iterator[str]:
         if best is not baseline:
             cost += f" instead of {_number(full, 2)}, loss {_spread(best.gap, '+')}"
         yield f"Cheapest {within}: #{best.number} {label(comparison, best)}, with {cost}."
+        yield from _doubts(comparison, baseline, best)
     alone = [f"#{row.number}" for row in comparison.rows if row.finished and row.settings and row.baseline is None]
     if alone and comparison.reference != "fp32":
         yield f"Not compared, because the baseline has another task or other data: {', '.join(alone)}."
@@ -138,6 +144,20 @@ def _verdicts(comparison: Comparison) -> Iterator[str]:
             f"No finished fp32 run matches {', '.join(alone)}. Add one with precision=fp32 optimizer.moments=fp32, "
             "or choose another with --baseline RUN_DIR."
         )
+
+
+def _doubts(comparison: Comparison, baseline: Row, cheapest: Row) -> Iterator[str]:
+    if cheapest.is_borderline(comparison.tolerance):
+        limit = _number(comparison.tolerance.nats(cheapest.baseline_loss or 0), 4, "+")
+        yield f"  Its error bar reaches the tolerance, which is {limit}, so it may not keep up. Add seeds to find out."
+        if safe := comparison.cheapest(baseline, clearly=True):
+            size = _number(safe.mean("bytes_per_param"), 2)
+            yield f"  Clearly within it: #{safe.number} {label(comparison, safe)}, with {size} bytes per parameter."
+    elif cheapest is not baseline and cheapest.gap and cheapest.gap.std is None:
+        yield "  With fewer than two paired seeds it has no error bar. Add some with common.seed=1,2,3."
+    best = comparison.best_baseline(baseline)
+    if best and best is not baseline:
+        yield f"  Its loss is {_spread(cheapest.gap_to(best), '+')} from that of the best baseline, #{best.number}."
 
 
 def _spread(spread: Spread | None, sign: str = "") -> str:
