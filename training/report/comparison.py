@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from halfstep.training.report.runs import ReportError, RecordedRun, Settings
+from halfstep.training.report.runs import RecordedRun, ReportError, Settings
 from halfstep.training.settings import GROUPS_PREFIX
 
 _MOMENT_DTYPES = ("optimizer.momentum_dtype", "optimizer.variance_dtype")

@@ -15,7 +15,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from halfstep.training.metrics_file import METRICS, read_rows
+from halfstep.training.records.metrics_file import METRICS, read_rows
 from halfstep.training.settings import BOOKKEEPING, defaults_for, flatten
 
 Settings = dict[str, Any]
