@@ -97,12 +97,13 @@ def time_muon(shapes: Shapes, device: torch.device, rounds: int) -> None:
 def time_gram(shapes: Shapes, device: torch.device, rounds: int) -> None:
     """The whole step on the matrices of 4 to 1, which take the Gram iteration."""
     wide = [shape for shape in shapes if len(shape) == 2 and max(shape) == 4 * min(shape)]
-    dtype, make = fastest_dtype(device), functools.partial(parameters, wide, device=device)
-    steps = {
-        "halfstep fp32": halfstep.Muon(make(torch.float32), backend="fused").step,
-        "ordinary iteration's bare products": bare_products(make(torch.float32), dtype),
-    }
-    show(f"Muon on matrices of 4 to 1, in {dtype}", steps, 1, device, rounds)
+    make = functools.partial(parameters, wide, torch.float32, device)
+    for dtype in dict.fromkeys([fastest_dtype(device), torch.float32]):
+        steps = {
+            "halfstep's step": halfstep.Muon(make(), matmul_dtype=dtype, backend="fused").step,
+            "ordinary iteration's bare products": bare_products(make(), dtype),
+        }
+        show(f"Muon on matrices of 4 to 1, in {dtype}", steps, 1, device, rounds)
 
 
 def time_sgd(shapes: Shapes, device: torch.device, rounds: int) -> None:

@@ -1,7 +1,7 @@
 """The Newton-Schulz iteration, which takes every singular value of a matrix close to 1 with products alone.
 
-Each step is X <- F X, where F = a + b R + c R R and R = X X'. If X is much wider than tall, several steps are cheaper
-on the small Gram matrix alone: R <- F R F, with the product Q of all the Fs applied to X once at the end.
+Each step is X <- F X, where F = a + b R + c R R and R = X X'. If X is much wider than tall, a few steps are cheaper
+on the small Gram matrix alone: R <- F R F. The product Q of their Fs is applied to X at the end of such a leg.
 """
 
 from __future__ import annotations
@@ -12,42 +12,48 @@ from torch.linalg import vector_norm
 
 # From this ratio of a matrix's sides, steps on the Gram matrix save time and need no more memory than a square's.
 _GRAM_RATIO = 2
-# Rounding errors in R grow tenfold with each step, so it is computed afresh from X after this many.
-_FIRST_LEG, _LATER_LEGS = 2, 3
+# From this side, computing only three quarters of a symmetric product pays for the further calls.
+_SMALLEST_MIRRORED = 512
 
 
 def orthogonalise(matrices: Tensor, coefficients: tuple[float, ...], steps: int, eps: float, gain: float) -> None:
     """In place, for a batch, and then times `gain`. A tall X is multiplied from the right, to keep R small."""
     count, rows, columns = matrices.shape
-    tall, side = rows > columns, min(rows, columns)
-    gram_dtype = _gram_dtype(matrices.dtype, matrices.device) if max(rows, columns) >= _GRAM_RATIO * side else None
-    legs, dtype = _legs(steps) if gram_dtype else [1] * steps, gram_dtype or matrices.dtype
+    tall, side, oblong = rows > columns, min(rows, columns), _is_oblong(rows, columns)
+    legs = _legs(steps, matrices.dtype) if oblong else [1] * steps
     # Row by row, because one long fp32 sum loses digits.
     norms = vector_norm(vector_norm(matrices, dim=2, keepdim=True), dim=1, keepdim=True)
     norms.clamp_(min=max(eps, torch.finfo(norms.dtype).tiny))
-    # The legs go back and forth between two buffers. In the matrices' own dtype they end in `matrices`.
-    spare = matrices.new_empty(matrices.shape, dtype=dtype)
-    if dtype != matrices.dtype:
-        x, following = spare, matrices.view(dtype)
-    else:
-        x, following = (spare, matrices) if len(legs) % 2 else (matrices, spare)
+    # The legs go back and forth between two buffers, and must end in `matrices`.
+    spare = matrices.new_empty(matrices.shape)
+    x, following = (spare, matrices) if len(legs) % 2 else (matrices, spare)
     torch.div(matrices, norms, out=x)
-    squares = [x.new_empty((count, side, side)) for _ in range(4 if gram_dtype else 2)]
+    squares = [x.new_empty((count, side, side)) for _ in range(4 if oblong else 2)]
     for number, length in enumerate(legs, 1):
-        torch.bmm(*((x.mT, x) if tall else (x, x.mT)), out=squares[0])
+        _symmetric_product(*((x.mT, x) if tall else (x, x.mT)), out=squares[0])
         factor = _product_of_factors(squares, coefficients, length, gain if number == len(legs) else 1.0)
         torch.bmm(*((x, factor) if tall else (factor, x)), out=following)
         x, following = following, x
-    if dtype != matrices.dtype:
-        matrices.copy_(x if x is spare else spare.copy_(x))
     if not steps:
         matrices.mul_(gain)
 
 
 def scratch_elements(count: int, rows: int, columns: int) -> int:
-    """The most that `orthogonalise` allocates for a batch of this shape."""
-    side = min(rows, columns)
-    return count * (rows * columns + (4 if max(rows, columns) >= _GRAM_RATIO * side else 2) * side * side)
+    """What `orthogonalise` allocates for a batch of this shape."""
+    return count * (rows * columns + (4 if _is_oblong(rows, columns) else 2) * min(rows, columns) ** 2)
+
+
+def _is_oblong(rows: int, columns: int) -> bool:
+    return max(rows, columns) >= _GRAM_RATIO * min(rows, columns)
+
+
+def _legs(steps: int, dtype: torch.dtype) -> list[int]:
+    """How many steps follow each product X X'. Each step makes R's rounding errors twelve times larger.
+
+    In bf16, a third step can make them diverge.
+    """
+    first, later = min(steps, 2), 2 if dtype.itemsize < 4 else 3
+    return [first, *(min(later, steps - done) for done in range(first, steps, later))] if steps else []
 
 
 def _product_of_factors(squares: list[Tensor], coefficients: tuple[float, ...], steps: int, scale: float) -> Tensor:
@@ -55,31 +61,41 @@ def _product_of_factors(squares: list[Tensor], coefficients: tuple[float, ...], 
     a, b, c = coefficients
     r, z = squares[:2]
     if steps == 1:
-        torch.baddbmm(r, r, r, beta=b * scale, alpha=c * scale, out=z)
+        _symmetric_product(r, r, out=z, added=r, alpha=c * scale, beta=b * scale)
         z.diagonal(dim1=1, dim2=2).add_(a * scale)  # adding a X to the product would take a pass over X
         return z
     q, spare = squares[2:]
     for step in range(1, steps + 1):
-        torch.baddbmm(r, r, r, beta=b, alpha=c, out=z)  # F without its a, which would swamp it in 16 bits
+        _symmetric_product(r, r, out=z, added=r, alpha=c, beta=b)  # F without its a, for accuracy in 16 bits
         if step == 1:
             q.copy_(z).diagonal(dim1=1, dim2=2).add_(a)
         else:
             times = scale if step == steps else 1.0
-            q, spare = torch.baddbmm(q, q, z, beta=a * times, alpha=times, out=spare), q
+            _symmetric_product(q, z, out=spare, added=q, alpha=times, beta=a * times)
+            q, spare = spare, q
         if step < steps:
-            torch.baddbmm(r, r, z, beta=a, out=spare)
-            torch.baddbmm(spare, z, spare, beta=a, out=r)
+            _symmetric_product(r, z, out=spare, added=r, beta=a)
+            _symmetric_product(z, spare, out=r, added=spare, beta=a)
     return q
 
 
-def _legs(steps: int) -> list[int]:
-    """How many steps follow each product X X'."""
-    later = [min(_LATER_LEGS, steps - done) for done in range(_FIRST_LEG, steps, _LATER_LEGS)]
-    return [min(_FIRST_LEG, steps), *later] if steps else []
+def _symmetric_product(
+    left: Tensor, right: Tensor, out: Tensor, added: Tensor | None = None, alpha: float = 1.0, beta: float = 1.0
+) -> None:
+    """As `bmm`, or with `added` as `baddbmm`. The lower left quarter of a large result is mirrored, not computed."""
 
+    def compute(rows: slice, columns: slice) -> None:
+        factors, part = (left[:, rows], right[:, :, columns]), out[:, rows, columns]
+        if added is None:
+            torch.bmm(*factors, out=part)
+        else:
+            torch.baddbmm(added[:, rows, columns], *factors, alpha=alpha, beta=beta, out=part)
 
-def _gram_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype | None:
-    """bf16 has too few digits for steps on R. fp16 has enough, but only a GPU multiplies it as fast."""
-    if dtype != torch.bfloat16:
-        return dtype
-    return torch.float16 if device.type == "cuda" else None
+    side = out.shape[1]
+    if side < _SMALLEST_MIRRORED:
+        compute(slice(None), slice(None))
+        return
+    first, second = slice(side // 2), slice(side // 2, None)
+    compute(first, slice(None))
+    compute(second, second)
+    out[:, second, first] = out[:, first, second].mT

@@ -99,27 +99,33 @@ def iteration_error(matrix, dtype, steps=5):
         gram = exact @ exact.T
         exact = 3.4445 * exact + (-4.775 * gram + 2.0315 * gram @ gram) @ exact
     batch = torch.stack([matrix, matrix]).to(dtype)
-    with WidenedMatmuls(torch.float16), WidenedMatmuls(torch.bfloat16):  # which rounds as a GPU does, and is quick
+    with WidenedMatmuls(torch.bfloat16):  # which rounds alike on every processor
         newton_schulz.orthogonalise(batch, (3.4445, -4.775, 2.0315), steps, 1e-7, 2.0)
     return (batch[1] / 2 - exact).norm() / exact.norm()
 
 
-@pytest.mark.parametrize("spectrum", SPECTRA)
-def test_steps_on_the_gram_matrix_are_the_ordinary_iteration(spectrum):
-    for steps in range(10):
-        for matrix in (wide := matrix_with(SPECTRA[spectrum])), wide.T:
-            assert iteration_error(matrix, torch.float64, steps) < 1e-11
-            assert iteration_error(matrix, torch.float32, steps) < 2e-4
+@pytest.fixture(params=[False, True], ids=["whole products", "mirrored products"])
+def mirroring(request, monkeypatch):
+    if request.param:
+        monkeypatch.setattr(newton_schulz, "_SMALLEST_MIRRORED", 2)
 
 
 @pytest.mark.parametrize("spectrum", SPECTRA)
-def test_a_gpus_steps_in_fp16_are_more_accurate_than_ordinary_ones_in_bf16(spectrum, monkeypatch):
-    choose, matrix = newton_schulz._gram_dtype, matrix_with(SPECTRA[spectrum])
-    ordinary = {steps: iteration_error(matrix, torch.bfloat16, steps) for steps in (5, 8)}
-    monkeypatch.setattr(newton_schulz, "_gram_dtype", lambda dtype, device: choose(dtype, torch.device("cuda")))
-    for steps, error in ordinary.items():
-        assert iteration_error(matrix, torch.bfloat16, steps) < error
-        assert iteration_error(matrix.T, torch.bfloat16, steps) < error
+def test_steps_on_the_gram_matrix_are_the_ordinary_iteration(spectrum, mirroring):
+    wide = matrix_with(SPECTRA[spectrum])
+    for steps, matrix in itertools.product(range(10), [wide, wide.T, wide[:, :45]]):
+        assert iteration_error(matrix, torch.float64, steps) < 1e-11
+        assert iteration_error(matrix, torch.float32, steps) < 2e-4
+
+
+@pytest.mark.parametrize("spectrum", SPECTRA)
+def test_in_bf16_they_are_about_as_accurate_as_ordinary_steps(spectrum, mirroring, monkeypatch):
+    wide = matrix_with(SPECTRA[spectrum])
+    cases = list(itertools.product([wide, wide.T, wide[:3]], (5, 6, 8, 12)))
+    errors = [iteration_error(matrix, torch.bfloat16, steps) for matrix, steps in cases]
+    monkeypatch.setattr(newton_schulz, "_GRAM_RATIO", math.inf)
+    ordinary = [iteration_error(matrix, torch.bfloat16, steps) for matrix, steps in cases]
+    assert sum(errors) < 1.5 * sum(ordinary)
 
 
 def test_a_matrix_of_four_to_one_takes_two_thirds_of_the_arithmetic():
