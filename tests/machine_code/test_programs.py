@@ -48,6 +48,13 @@ def test_the_trainer_learns_real_text_on_the_cuda_kernels_as_it_does_on_the_cpu(
     assert losses(tmp_path / "gpu")[:15] == pytest.approx(losses(tmp_path / "cpu")[:15], rel=0.003)
 
 
+def test_the_trainer_learns_real_text_with_narrow_moments_and_released_gradients(tmp_path):
+    """The model is wide enough for a bucket to be stepped during backward. A race would end the run."""
+    settings = ["precision=bf16", "optimizer.moments=int8", "optimizer.gradients=release"]
+    summary = train(tmp_path, *settings, "++task.dim=128", "++optimization.lr=0.005")
+    assert summary["backend"] == "cuda" and summary["valid_loss"] < 0.6 * math.log(256)
+
+
 def test_the_trainer_scales_fp16_and_resumes_on_the_second_gpu(tmp_path):
     settings = ["precision=fp16", "common.device=cuda:1"]
     first = train(tmp_path, *settings, "++optimization.max_update=10")
