@@ -9,7 +9,7 @@ from torch import nn
 
 from halfstep.errors import ConfigError
 from halfstep.integrations.wrappers import matching_parameters, plain_model, plain_name
-from halfstep.optimizers.common.layers import roles_in
+from halfstep.optimizers.common.layers import biases_and_norms
 
 
 def parameter_groups(
@@ -21,8 +21,7 @@ def parameter_groups(
     A tied weight is listed once, and an empty group is left out.
     """
     model = plain_model(model)
-    exempt = matching_parameters(model, no_decay, "no_decay")
-    exempt |= {id(param) for _, param, role in roles_in(model) if role.kind == "bias_or_norm"}
+    exempt = matching_parameters(model, no_decay, "no_decay") | biases_and_norms(model)
     groups = []
     for decays in True, False:
         members = {

@@ -57,7 +57,7 @@ def roles_in(model: nn.Module, see_through: bool = True) -> Iterator[tuple[str, 
             continue
         plain = _unwrapped(name) if see_through else name
         modules = [module for use in uses[id(param)] for module in (use.holder, use.layer)]
-        if any(map(_is_norm, modules)) or _is_bias(plain) or _dims(param) in (0, 1):
+        if _is_bias_or_norm(plain, param, uses[id(param)]):
             yield name, param, Role("bias_or_norm")
         elif id(param) in outputs or any(map(_is_embedding, modules)) or not is_matrix(plain, param):
             yield name, param, Role("edge")
@@ -69,6 +69,13 @@ def roles_in(model: nn.Module, see_through: bool = True) -> Iterator[tuple[str, 
             # GPT-2's layers in transformers keep their outputs in columns.
             by_columns = any(kind.__name__ == "Conv1D" for kind in type(modules[1]).__mro__)
             yield name, param, Role(guess.kind, guess.is_conv1d, by_columns)
+
+
+def biases_and_norms(model: nn.Module) -> set[int]:
+    """The ids of the parameters whose role is "bias_or_norm", which recipes spare from weight decay."""
+    uses = _uses_in(model, see_through=True)
+    named = model.named_parameters()
+    return {id(param) for name, param in named if _is_bias_or_norm(_unwrapped(name), param, uses[id(param)])}
 
 
 def role_by_name(name: str | None, param: Any, see_through: bool = True) -> Role:
@@ -114,8 +121,8 @@ def _modified_layer(path: str, modules: Mapping[str, nn.Module]) -> tuple[str, n
 
 
 def _base_of(module: nn.Module) -> nn.Module:
-    base = dict(module.named_children()).get("base_layer")
-    return module if base is None else _base_of(base)
+    base = getattr(module, "base_layer", None)
+    return _base_of(base) if isinstance(base, nn.Module) else module
 
 
 def _output_parameters(model: nn.Module, uses: Mapping[int, list[_Use]]) -> set[int]:
@@ -146,8 +153,9 @@ def _is_in_block(parts: list[str]) -> bool:
     return any(map(str.isdigit, parts[:-1]))
 
 
-def _is_norm(module: nn.Module) -> bool:
-    return any(_NORM_CLASS.search(kind.__name__) for kind in type(module).__mro__)
+def _is_bias_or_norm(name: str, param: Tensor, uses: list[_Use]) -> bool:
+    kinds = (kind for use in uses for module in (use.holder, use.layer) for kind in type(module).__mro__)
+    return _is_bias(name) or _dims(param) in (0, 1) or any(_NORM_CLASS.search(kind.__name__) for kind in kinds)
 
 
 def _is_embedding(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from halfstep.errors import ConfigError
 from halfstep.integrations.wrappers import matching_parameters
 from halfstep.optimizers.common.keywords import UNLISTED_DEFAULTS
-from halfstep.optimizers.common.layers import roles_in
+from halfstep.optimizers.common.layers import biases_and_norms
 from halfstep.optimizers.muon import Muon, MuonConfig, grouping
 from halfstep.training.settings.config import OptimizationConfig, describe_unknown_key
 
@@ -105,11 +105,11 @@ def _parse(name: str, settings: Any, lr: float) -> tuple[list[str], Group]:
 
 
 def _split_by_decay(model: nn.Module, groups: list[Group]) -> Iterator[Group]:
-    exempt = {param for _, param, role in roles_in(model) if role.kind == "bias_or_norm"}
+    exempt = biases_and_norms(model)
     for group in groups:
-        if decayed := [member for member in group["params"] if member[1] not in exempt]:
+        if decayed := [member for member in group["params"] if id(member[1]) not in exempt]:
             yield {**group, "params": decayed, "name": "weights" if group["name"] == "all" else group["name"]}
-        if spared := [member for member in group["params"] if member[1] in exempt]:
+        if spared := [member for member in group["params"] if id(member[1]) in exempt]:
             name = "biases and norms" if group["name"] == "all" else f"{group['name']} (biases and norms)"
             yield {**group, "params": spared, "name": name, "weight_decay": 0.0}
 
