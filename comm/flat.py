@@ -11,6 +11,7 @@ from torch import Tensor
 from halfstep.errors import ConfigError
 from halfstep.ops.copy import TensorCopier
 from halfstep.ops.tensors.sharding import is_sharded
+from halfstep.torch_compat import copy_all
 
 
 @torch.no_grad()
@@ -101,4 +102,4 @@ def _plain(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def _copy(sources: list[Tensor], destinations: list[Tensor]) -> None:
     # Not the scaling kernel: these copies must also keep integers and float64 to the last bit.
-    torch._foreach_copy_(destinations, sources)
+    copy_all(destinations, sources)

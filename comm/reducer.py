@@ -16,7 +16,7 @@ from halfstep.comm.wire import wire_dtype
 from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import is_sharded
 from halfstep.optimizers.common.parameters import gradient_dtype
-from halfstep.optimizers.gradients.hooks import hooked
+from halfstep.optimizers.gradients.observers import takers
 
 
 class GradReducer:
@@ -63,8 +63,8 @@ class GradReducer:
             self._compare_layouts(ranks)
         if not self._buckets:
             return
-        for mode in list(hooked):
-            if mode.takes_any(self._reduced):
+        for mode in takers():
+            if mode.has_any(set(map(id, self._reduced))):
                 raise ConfigError(
                     f"GradReducer finds no gradients, because an optimizer with gradients={mode.name!r} takes them "
                     "during backward. Shard the model with FSDP2, or use gradients='native'."

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.errors import ConfigError, describe_unknown
-from halfstep.integrations import low_bits
 from halfstep.integrations.wrappers import matching_parameters, plain_model
 from halfstep.optimizers.common.options import FLOAT_NAMES
+from halfstep.optimizers.state import low_bits
+from halfstep.torch_compat import convert_tensors, is_batch_norm
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,8 +44,7 @@ def cast_model(
             "DistributedDataParallel stops averaging the gradients of a parameter whose dtype changes. "
             "Call cast_model before wrapping the model."
         )
-    earlier = low_bits.kept_bits()
-    dropped: dict[int, low_bits.LowBits | None] = {}
+    dropped: dict[int, Tensor | None] = {}
     gradients = {id(p.grad): dtypes[id(p)] for p in plain.parameters() if id(p) in dtypes and p.grad is not None}
 
     def convert(tensor: Tensor) -> Tensor:
@@ -55,13 +55,11 @@ def cast_model(
             return tensor
         if nn.parameter.is_lazy(tensor) or not isinstance(tensor, nn.Parameter):
             return tensor.to(dtypes.pop(key))
-        value = earlier.pop(key).joined(tensor) if key in earlier else tensor
-        new = dtypes.pop(key)
-        weight, dropped[key] = low_bits.split(value, new) if keep_low_bits else (value.to(new), None)
+        value = low_bits.value_of(tensor) if low_bits.are_kept(tensor) else tensor
+        weight, dropped[key] = low_bits.split(value, dtypes.pop(key), keep_low_bits)
         return weight
 
-    # As `model.to` does it, so that FSDP2 and recurrent layers update their own views of the weights.
-    plain._apply(convert)
+    convert_tensors(plain, convert)
     low_bits.keep(plain, dropped)
     return model
 
@@ -75,8 +73,7 @@ def _new_dtypes(model: nn.Module, dtype: torch.dtype, in_fp32: set[int]) -> dict
     """By the id of each tensor that must change."""
     tensors: list[Tensor] = list(model.parameters())
     for module in model.modules():
-        is_batch_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
-        if is_batch_norm or getattr(module, "running_var", None) is not None:
+        if is_batch_norm(module) or getattr(module, "running_var", None) is not None:
             buffers = list(module.buffers(recurse=False))
             in_fp32 = in_fp32 | set(map(id, [*module.parameters(recurse=False), *buffers]))
             tensors += buffers

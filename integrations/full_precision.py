@@ -11,12 +11,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from halfstep.errors import ConfigError
-from halfstep.integrations import low_bits
 from halfstep.integrations.casting import is_plain_float
 from halfstep.integrations.wrappers import holds_low_bits, plain_model, plain_name, plain_optimizer
 from halfstep.ops.formats.rounding import widen
 from halfstep.ops.tensors.sharding import placed_like, whole
 from halfstep.optimizers.common.parameters import parameters_of
+from halfstep.optimizers.state import low_bits
+from halfstep.torch_compat import is_flat_shard, zero_owner
 
 
 @torch.no_grad()
@@ -53,10 +54,10 @@ def full_precision_state_dict(
 
 def weight_reader(model: nn.Module, optimizer: Any = None, averaged: bool = False) -> Callable[[Tensor], Tensor]:
     """A function from a tensor of `model.state_dict(keep_vars=True)` to a copy of it in fp32, low bits included."""
-    owners, kept = _owners(plain_model(model), optimizer), low_bits.kept_bits()
+    owners = _owners(plain_model(model), optimizer)
     if averaged and not any(group.get("ema_decay") for owner in set(owners.values()) for group in owner.param_groups):
         raise ConfigError("averaged=True needs an optimizer that keeps a moving average. Build it with ema_decay.")
-    return torch.no_grad()(lambda tensor: _value_of(tensor, owners.get(id(tensor)), kept.get(id(tensor)), averaged))
+    return torch.no_grad()(lambda tensor: _value_of(tensor, owners.get(id(tensor)), averaged))
 
 
 @torch.no_grad()
@@ -75,7 +76,9 @@ def load_full_precision(
     holders = {key: holder for key, holder in holders.items() if holds_low_bits(holder)}
     if state_dict is None:
         for holder in set(holders.values()):
-            low_bits.hand_over(holder)
+            for param in parameters_of(holder.param_groups):
+                if param.requires_grad and low_bits.are_kept(param):
+                    holder.set_full_precision(param, holder.full_precision(param))
     else:
         _load(model, entries, _matched(entries, state_dict, strict), holders)
     for holder in set(holders.values()):
@@ -88,18 +91,18 @@ def _load(model: nn.Module, entries: Mapping[str, Any], values: dict[str, Any], 
     held = {id(param) for holder in set(holders.values()) for param in parameters_of(holder.param_groups)}
     weights = {name for name in values if isinstance(entries[name], nn.Parameter) and is_plain_float(entries[name])}
     model.load_state_dict({name: value for name, value in values.items() if name not in weights}, strict=False)
-    dropped: dict[int, low_bits.LowBits | None] = {}
+    dropped: dict[int, Tensor | None] = {}
+    loaded: set[int] = set()
     for name in (name for name in values if name in weights):
         param, value = entries[name], values[name]
-        if id(param) in dropped:
+        if id(param) in loaded:
             continue
-        bits = None
+        loaded.add(id(param))
         if id(param) in held:
             holders[id(param)].set_full_precision(param, value)
         if id(param) not in held or not param.requires_grad:
-            weight, bits = low_bits.split(placed_like(value.detach(), param), param.dtype)
+            weight, dropped[id(param)] = low_bits.split(placed_like(value.detach(), param), param.dtype)
             param.copy_(weight)
-        dropped[id(param)] = bits
     low_bits.keep(model, dropped)
 
 
@@ -114,24 +117,21 @@ def _owners(model: nn.Module, optimizers: Any) -> dict[int, Any]:
         owners.update(dict.fromkeys(members.intersection(map(id, parameters_of(optimizer.param_groups))), optimizer))
     if optimizers and not owners:
         raise ConfigError(f"The optimizer trains no parameter of this {type(model).__name__}. Is the model a copy?")
-    if any(hasattr(param, "_fsdp_flattened") for param in model.parameters()):
+    if any(is_flat_shard(param) for param in model.parameters()):
         raise ConfigError("FullyShardedDataParallel hides which shard is which weight. Use FSDP2 (fully_shard).")
     return owners
 
 
-def _value_of(tensor: Tensor, owner: Any, bits: low_bits.LowBits | None, averaged: bool) -> Tensor:
-    if hasattr(owner, "_param_to_rank"):  # ZeroRedundancyOptimizer: one rank has this parameter's state
-        rank = owner._param_to_rank[tensor]
-        value = _value_of(tensor, owner.optim if rank == owner.rank else None, bits, averaged).contiguous()
+def _value_of(tensor: Tensor, owner: Any, averaged: bool) -> Tensor:
+    if (rank := zero_owner(owner, tensor)) is not None:
+        value = _value_of(tensor, owner.optim if rank == owner.rank else None, averaged).contiguous()
         dist.broadcast(value, group_src=rank, group=owner.process_group)
         return value
-    if holds_low_bits(owner) and (bits is None or low_bits.has_own_low_bits(owner, tensor)):
-        groups = owner.param_groups if averaged else ()
-        if any(group.get("ema_decay") and any(tensor is param for param in group["params"]) for group in groups):
-            return owner.full_precision(tensor, averaged=True)
-        return owner.full_precision(tensor)
-    if bits is not None:
-        return bits.joined(tensor)
+    if holds_low_bits(owner):
+        keeps_average = averaged and any(group.get("ema_decay") for group in owner.param_groups)
+        return owner.full_precision(tensor, averaged=True) if keeps_average else owner.full_precision(tensor)
+    if isinstance(tensor, nn.Parameter) and is_plain_float(tensor):
+        return low_bits.value_of(tensor)
     plain = tensor.detach()
     return widen(plain) if is_plain_float(tensor) and plain.itemsize < 4 else plain.clone()
 

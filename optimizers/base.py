@@ -4,51 +4,40 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from types import MappingProxyType
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
 from halfstep.errors import ConfigError, UnknownOptionError, describe_unknown
-from halfstep.ops.formats.storage import Storage
 from halfstep.ops.rule import Rule
 from halfstep.ops.step.phases import Stages
 from halfstep.ops.step.ranks import NormRanks
 from halfstep.ops.step.result import StepResult
-from halfstep.ops.step.slot import Slot, stages_of
-from halfstep.ops.tensors.sharding import check_replicas, local_part
+from halfstep.ops.step.slot import Slot
 from halfstep.optimizers.common import callers
 from halfstep.optimizers.common.keywords import OPTION_DEFAULTS, UNLISTED_DEFAULTS, FusedOptions, describe_options
-from halfstep.optimizers.common.options import (
-    CHOICES,
-    Group,
-    clip_norm_of,
-    hyper_of,
-    parse_group,
-    parse_option,
-)
-from halfstep.optimizers.common.parameters import (
-    ParameterFinder,
-    check_new_parameters,
-    is_trainable,
-    parameters_of,
-)
-from halfstep.optimizers.common.planner import choose_runtime
+from halfstep.optimizers.common.naming import parameter_names
+from halfstep.optimizers.common.options import CHOICES, Group, clip_norm_of, hyper_of, parse_group, parse_option
+from halfstep.optimizers.common.parameters import check_new_parameters
+from halfstep.optimizers.engine.accounting import MemoryUse, lasting_memory
+from halfstep.optimizers.engine.binding import backend_for, update_stages
+from halfstep.optimizers.engine.outcome import Outcome
 from halfstep.optimizers.gradients import MODES
-from halfstep.optimizers.gradients.hooks import hooked
-from halfstep.optimizers.gradients.plain import NativeGradients, Settings
-from halfstep.optimizers.state import export, loading, saved, weights
-from halfstep.optimizers.state.convert import State, read_moment, write_moment
-from halfstep.optimizers.state.hooks import load_hooks
+from halfstep.optimizers.gradients.mode import GradientMode, take_from_others
+from halfstep.optimizers.state import loading, moments, saved, templates, weights
+from halfstep.optimizers.state.entry import Entry
 from halfstep.optimizers.state.recipe import Recipe
-from halfstep.optimizers.state.settle import refresh_noise, remember_noise, settle_state
+from halfstep.optimizers.state.store import StateStore
+from halfstep.torch_compat import never_compiled
+
+_STORED = {"param_groups": "groups", "state": "states"}
 
 
 @describe_options
@@ -58,11 +47,8 @@ class FusedOptimizer(Optimizer):
     `defaults` are the rule's hyperparameters, and may give any of the `options` another default.
     """
 
-    # What a checkpoint does not overrule: its state is converted to these.
+    #: The options that a checkpoint does not overrule: its state is converted to these.
     built_options: ClassVar[tuple[str, ...]] = tuple(CHOICES)
-    # Defaults on the class, because pickles of release 0.1 lack these.
-    _norm_ranks = NormRanks()
-    _set_aside: Mapping[int, Tensor] = MappingProxyType({})  # the weights, while the model holds their averages
     last_step: StepResult
 
     def __init__(self, params: Any, defaults: Mapping[str, Any], **options: Unpack[FusedOptions]) -> None:
@@ -71,18 +57,27 @@ class FusedOptimizer(Optimizer):
             names = {**known, **UNLISTED_DEFAULTS}
             raise UnknownOptionError(describe_unknown(f"{type(self).__name__} option", name, names))
         settings = {name: parse_option(name, given.pop(name, default), default) for name, default in known.items()}
-        for name in given.keys() - {"gradients", "offload_buffer_mb"}:
-            if given[name] != UNLISTED_DEFAULTS[name]:
-                settings[name] = given[name]
-        self._gradients, self._finder = NativeGradients(self), ParameterFinder()
-        self._inside_zero = callers.inside_zero()
+        self._start(given.pop("offload_buffer_mb", UNLISTED_DEFAULTS["offload_buffer_mb"]))
+        gradients = given.pop("gradients", "native")
+        for name, value in given.items():
+            if (value := parse_option(name, value, UNLISTED_DEFAULTS[name])) != UNLISTED_DEFAULTS[name]:
+                settings[name] = value
         super().__init__(params, {**settings, **saved.BOOKKEEPING})
-        self.last_step = StepResult.unmeasured(self._gradients.device)
-        self._use_gradients(given.get("gradients", "native"))
+        self.state = defaultdict(Entry)
+        self.last_step = StepResult.unmeasured(self._store.device)
+        self.gradients = gradients
 
     def rule(self, group: Group) -> Rule:
         """The group's rule. It is asked for at every step, so it must be cheap and equal to the last one."""
         raise NotImplementedError(f"{type(self).__name__} must define rule(group).")
+
+    def recipe_for(self, group: Group) -> Recipe:
+        """The formats that a group asks for. Override it to give each moment its own."""
+        return Recipe.of(self.rule(group), group)
+
+    def scratch_bytes(self) -> int:
+        """The most that `transform_directions` allocates at once."""
+        return 0
 
     def check_group(self, group: Group) -> None:
         """Called for each group before every step, so that a bad edit can be refused before anything moves."""
@@ -97,7 +92,7 @@ class FusedOptimizer(Optimizer):
         if self.param_groups:
             param_group.setdefault("max_grad_norm", self.param_groups[0]["max_grad_norm"])
         parse_group(param_group, self.defaults)
-        first = len(parameters_of(self.param_groups))
+        first = sum(self._store.group_sizes)
         super().add_param_group(param_group)
         try:
             trainable = check_new_parameters(self.param_groups, first)
@@ -105,17 +100,14 @@ class FusedOptimizer(Optimizer):
             hyper_of(param_group, recipe.rule)
             for param in trainable:
                 recipe.storage_for(param)
-            if self.max_grad_norm and self._inside_zero:
-                raise callers.zero_refusal("max_grad_norm")
+            clip_norm_of([self.param_groups[0], param_group])
         except ConfigError:
             self.param_groups.pop()
             raise
-        for other in list(hooked):
-            if other is not self._gradients:
-                other.give_up(trainable)
+        take_from_others(trainable, self._gradients)
         self._gradients.attach()
 
-    @torch._disable_dynamo  # torch.compiler.disable would import the compiler, and DTensor, with halfstep
+    @never_compiled
     def step(self, closure: Callable[[], Any] | None = None, scale: float | Tensor | None = None) -> Any:
         """One update. Any `scale` divides the gradients and checks them. It does not change what is in `.grad`.
 
@@ -123,18 +115,43 @@ class FusedOptimizer(Optimizer):
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if not self.state and callers.inside_state_initialisation():
+        if not self.state and scale is None and callers.only_asks_for_state(self.param_groups):
             self._make_state()
             return loss
-        if self._gradients.takes_gradients and hasattr(self, "found_inf"):
+        if self._gradients.frees_grad and hasattr(self, "found_inf"):
             raise callers.grad_scaler_refusal(self._gradients.name)
         with torch.no_grad():
-            self.last_step = self._gradients.step(callers.combined_scale(self, scale))
+            self._outcome = outcome = self._gradients.step(callers.combined_scale(self, scale))
+        names = parameter_names(self.param_groups) if outcome.sums is not None else None
+        self.last_step = replace(outcome.result, names=names) if names else outcome.result
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        self._gradients.discard()
+        self._gradients.zero_grad()
+
+    def abandon_step(self) -> None:
+        """Drops all gradients that wait for a step. Under `release`, what backward has already applied stays."""
+        self._gradients.abandon()
+        super().zero_grad()
+
+    def gradient_norms(self) -> dict[str, float]:
+        """The norm of each gradient of the last step, before clipping, largest first. It waits for the device.
+
+        A step measures them only with `max_grad_norm` or a scale. Unnamed ones are "parameter 0" and so on.
+        """
+        if (norms := self.parameter_norms()) is None:
+            raise ConfigError(
+                "The last step measured no gradients, or there was none. To measure without clipping, pass "
+                "max_grad_norm=math.inf."
+            )
+        values, names = norms.tolist(), self.last_step.names
+        ranked = sorted(self._outcome.positions, key=lambda i: -math.inf if math.isnan(values[i]) else -values[i])
+        return {names[i] if names else f"parameter {i}": values[i] for i in ranked}
+
+    def parameter_norms(self) -> Tensor | None:
+        """The same by position, as a new tensor on the device, without waiting. None if they were not measured."""
+        return self._outcome.norms()
 
     @property
     def gradients(self) -> str:
@@ -143,7 +160,14 @@ class FusedOptimizer(Optimizer):
 
     @gradients.setter
     def gradients(self, name: str) -> None:
-        self._use_gradients(name)
+        if name not in MODES:
+            raise ConfigError(describe_unknown("gradients", name, MODES))
+        self._gradients.check_idle()
+        mode = MODES[name](self._store)
+        self._gradients.detach()
+        self._gradients = mode
+        take_from_others(self._store.params, mode)
+        mode.attach()
 
     def sum_norm_over(self, ranks: dist.ProcessGroup | None, groups: Iterable[int] | None = None) -> None:
         """Says that these ranks hold different parameters, as pipeline stages and experts do.
@@ -151,7 +175,7 @@ class FusedOptimizer(Optimizer):
         Clipping and skipping then act on the gradients of them all. `groups` are the positions of the parameter
         groups that this concerns, by default all. `ranks=None` says that this rank trains them alone.
         """
-        self._norm_ranks = self._norm_ranks.including(ranks, groups, len(self.param_groups))
+        self._store.norm_ranks = self._store.norm_ranks.including(ranks, groups, len(self.param_groups))
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -166,12 +190,10 @@ class FusedOptimizer(Optimizer):
     def backend(self) -> str:
         """ "cpu", "cuda" or "portable", or several joined by "+". Asking compiles the kernels."""
         names = set()
-        for _, param, group, recipe in self._trained():
-            storage = recipe.storage_for(param, self._gradients.format_for(param))
-            update = stages_of(recipe.rule, storage, local_part(param).device)
-            for stages in filter(None, (update, self._gradients.stages_in_backward(param))):
-                runtime = choose_runtime(group, stages, param)
-                names.add("portable" if runtime is None else runtime.name)
+        for member in self._store.trained():
+            update = update_stages(member, self._gradients.format_for(member.param))
+            for stages in filter(None, (update, self._gradients.stages_in_backward(member.param))):
+                names.add(backend_for(member, stages).name)
         return "+".join(sorted(names))
 
     def prepare(self) -> str:
@@ -181,56 +203,54 @@ class FusedOptimizer(Optimizer):
 
     def bytes_per_param(self) -> float:
         """Of weights, gradients and state on this rank, once every trainable parameter has been stepped."""
-        total = count = 0
-        for _, param, _, recipe in self._trained():
-            local = local_part(param)
-            tensors = recipe.storage_for(param).tensors(local.shape).values()
-            total += local.nbytes + self._gradients.bytes_for(param)
-            total += sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors)
-            count += local.numel()
-        return total / max(count, 1)
+        use = self.memory_use()
+        return (use.device + use.host) / max(use.elements, 1)
+
+    def memory_use(self, on_gpu: bool = False) -> MemoryUse:
+        """The same in bytes, by kind and by place. `on_gpu` counts as if the parameters were on a GPU."""
+        mode = self._gradients
+        use = lasting_memory(self._store, mode.bytes_for, mode.frees_grad, on_gpu)
+        staging = int(self._store.staging_mb * 10**6) if use.host else 0
+        return use._replace(bucket=mode.bucket_bytes(), staging=staging, scratch=self.scratch_bytes())
 
     def full_precision(self, param: Tensor, averaged: bool = False) -> Tensor:
         """A copy of the weight in fp32, low bits included, or of its moving average."""
-        return weights.read(self, param, averaged)
+        return weights.read(self._store, param, averaged)
 
     def set_full_precision(self, param: Tensor, value: Tensor) -> None:
         """Sets the weight, and its low bits as far as the format has room for them."""
-        weights.write(self, param, value)
+        weights.write(self._store, param, value)
 
     def averaged_weights(self, model: torch.nn.Module | None = None) -> AbstractContextManager[None]:
         """Inside this context the model holds the moving averages of its weights. Leaving restores them exactly.
 
-        Under FSDP2, pass the `model`, so that it drops the copies that it has gathered.
+        Given the `model`, leaving also restores its buffers, such as the statistics of batch norms.
         """
-        return weights.averaged(self, model)
+        return weights.averaged(self._store, model)
 
-    @torch.no_grad()
+    def get_moment(self, param: Tensor, name: str) -> Tensor:
+        """A copy of a moment such as "exp_avg", in fp32, whatever its format."""
+        return moments.read(self._store, param, name)
+
+    def set_moment(self, param: Tensor, name: str, values: Tensor) -> None:
+        """Sets a moment, as closely as its format allows. The other moments keep their values."""
+        moments.write(self._store, param, name, values)
+
     def reset_moments(self) -> None:
         """Sets the moments and step counts to zero. The weights keep their low bits and their averages."""
-        for _, param, group, _ in self._trained():
-            if settled := self._state_of(param, create=False):
-                state, storage = settled
-                refresh_noise(group, param)
-                for key in {"step", *(key for form in storage.moments for key in (form.key, form.scale_key))}:
-                    if key in state:
-                        state[key].zero_()
+        moments.reset(self._store)
 
-    @torch.no_grad()
     def average_params(self, group: dist.ProcessGroup | None = None) -> None:
         """Replaces each moment by its mean over the replicas in `group`. The name is fairseq's."""
-        ranks = dist.get_world_size(group)
-        check_replicas(parameters_of(self.param_groups), group)
-        for index, param, param_group, recipe in self._trained():
-            state, storage = self._settle(index, param, param_group, recipe)
-            for form in storage.moments:
-                mean = read_moment(state, form, param).contiguous().div_(ranks)
-                dist.all_reduce(mean, group=group)
-                write_moment(state, form, mean)
+        moments.average_over(self._store, group)
 
     def state_dict(self) -> dict[str, Any]:
-        # Before the users' own hooks, which may restructure the result.
-        with self.register_state_dict_post_hook(saved.stamp, prepend=True):
+        def stamp(_: Optimizer, state_dict: dict[str, Any]) -> None:
+            saved.stamp(self._store, state_dict)
+            templates.remember(self, state_dict, "state_formats")
+
+        saved.get_ready(self._store)
+        with self.register_state_dict_post_hook(stamp, prepend=True):  # the users' own may restructure the result
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -239,90 +259,56 @@ class FusedOptimizer(Optimizer):
         Those are torch, bitsandbytes, torchao, fairseq, Jukebox, AnyPrecision and apex.
         The state is converted to this optimizer's formats. If `weights` differs, load the model first.
         """
-        with load_hooks(self, state_dict) as state_dict:
-            loading.load(self, state_dict)
-            self._gradients.planner.forget()
-            for _, param, group, recipe in self._trained():
-                if self.state.get(param) and recipe.storage_for(param).stochastic:
-                    remember_noise(group, param)
+        with loading.load_hooks(self, state_dict) as state_dict:
+            loading.load(self._store, state_dict, templates.was_filled_in(self, state_dict))
+            self._gradients.forget()
 
     def export_state_dict(self) -> dict[str, Any]:
         """The moments in fp32, as `torch.optim.AdamW` loads them. `full_precision` has the weights' low bits."""
-        return export.torch_state_dict(self)
+        return moments.torch_state_dict(self._store)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _STORED and "_store" in vars(self):  # users and wrappers replace these
+            setattr(self._store, _STORED[name], value)
 
     def __getstate__(self) -> dict[str, Any]:
+        saved.get_ready(self._store)
         # torch keeps only the defaults, state and groups. A scheduler's wrapper of `step` is bound to the original.
-        kept = {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("step", "_finder") and not name.startswith("_optimizer_")
-        }
-        return {**kept, "_gradients": self._gradients.name}
+        dropped = ("step", "_store", "_outcome")
+        kept = {name: v for name, v in vars(self).items() if name not in dropped and not name.startswith("_optimizer_")}
+        own = {"_gradients": self.gradients, "_norm_ranks": self._store.norm_ranks, "_staging": self._store.staging_mb}
+        return {**kept, **own, "state": defaultdict(dict, self.state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also for older pickles, which lack some of these names, and for a state that is only replaced."""
+        state, is_copy = dict(state), "_store" not in vars(self)
+        gradients, norm_ranks = state.pop("_gradients", "native"), state.pop("_norm_ranks", NormRanks())
+        staging_mb = state.pop("_staging", UNLISTED_DEFAULTS["offload_buffer_mb"])
         super().__setstate__(state)
         if not any("differentiable" in group for group in self.param_groups):
             del self.defaults["differentiable"]  # torch has just added it, and new groups would inherit it
-        self.state = defaultdict(dict, self.state)
-        # The name in a copy; nothing in a pickle of release 0.1; the mode itself if only the state was replaced.
-        if isinstance(name := vars(self).get("_gradients", "native"), str):
-            self._gradients, self._finder = NativeGradients(self), ParameterFinder()
-            self._use_gradients(name)
+        if is_copy:
+            self._start(staging_mb)
+            self._store.norm_ranks = norm_ranks
+        self.defaults.update(saved.BOOKKEEPING)
+        self.param_groups = self.param_groups
+        self.state = defaultdict(Entry, {key: Entry(v) if type(v) is dict else v for key, v in self.state.items()})
+        if is_copy:
+            self.gradients = gradients
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        return self._gradients.takes_gradients or callers.must_unscale(self.param_groups, self.max_grad_norm)
+        return self._gradients.frees_grad or callers.must_unscale(self.param_groups, self.max_grad_norm)
 
-    def _use_gradients(self, name: Any) -> None:
-        if name not in MODES:
-            raise ConfigError(describe_unknown("gradients", name, MODES))
-        mode = MODES[name](self)
-        self._gradients.detach()
-        self._gradients = mode
-        for other in list(hooked):
-            if other is not mode:
-                other.give_up(parameters_of(self.param_groups))
-        mode.attach()
-
-    def _settings(self, scale: float | Tensor | None) -> Settings:
-        weights.refuse_while_averaged(self)
-        for group in self.param_groups:
-            self.check_group(group)
-        max_norm, recipes = self.max_grad_norm, list(map(self.recipe_for, self.param_groups))
-        if self._inside_zero and (max_norm or scale is not None):
-            raise callers.zero_refusal("max_grad_norm" if max_norm else "the overflow check of a scale")
-        if max_norm or scale is not None or any(recipe.rule.layer_factor for recipe in recipes):
-            callers.refuse_flat_shards(self.param_groups)
-        hypers = [hyper_of(group, recipe.rule) for group, recipe in zip(self.param_groups, recipes, strict=True)]
-        return Settings(recipes, hypers, scale, max_norm)
-
-    def recipe_for(self, group: Group) -> Recipe:
-        return Recipe.of(self.rule(group), group)
-
-    def _members(self) -> Iterator[tuple[int, Tensor, Group, Recipe]]:
-        index = 0
-        for group in self.param_groups:
-            recipe = self.recipe_for(group)
-            for param in group["params"]:
-                yield index, param, group, recipe
-                index += 1
-
-    def _trained(self) -> Iterator[tuple[int, Tensor, Group, Recipe]]:
-        return (m for m in self._members() if is_trainable(m[1]) or (self.state.get(m[1]) and not is_lazy(m[1])))
+    def _start(self, staging_mb: Any) -> None:
+        self._store = StateStore(self, parse_option("offload_buffer_mb", staging_mb))
+        self._gradients: GradientMode = MODES["native"](self._store)
+        self._outcome = Outcome(StepResult.unmeasured(torch.device("cpu")))
+        callers.observe_zero_redundancy()
 
     @torch.no_grad()
     def _make_state(self) -> None:
-        for member in self._trained():
-            self._settle(*member)
-            self._gradients.add_state(member[1])
-
-    def _state_of(self, param: Tensor, create: bool) -> tuple[State, Storage] | None:
-        """None if the parameter has no state, unless `create`."""
-        index, group = self._finder.find(self.param_groups, param)
-        if is_lazy(param) or not (create or self.state.get(param)):
-            return None
-        return self._settle(index, param, group, self.recipe_for(group))
-
-    def _settle(self, index: int, param: Tensor, group: Group, recipe: Recipe) -> tuple[State, Storage]:
-        storage = recipe.storage_for(param)
-        return settle_state(self.state, self.param_groups, index, param, group, recipe.rule, storage), storage
+        for member in self._store.trained():
+            self._store.settle(member)
+            self._gradients.add_state(member.param)

@@ -17,7 +17,8 @@ from halfstep.errors import ConfigError
 from halfstep.ops.step.result import StepResult
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.common.any_optimizer import step_unless, takes_scale
-from halfstep.optimizers.gradients.release import announce_scale
+from halfstep.optimizers.gradients.release import refuse_other_scaler
+from halfstep.optimizers.gradients.scales import announce_scale
 from halfstep.scalers.gradients import InPlaceUnscaler, warn_of_underflow
 from halfstep.scalers.settings import checked_count, checked_scale
 from halfstep.scalers.watchdog import PATIENCE, Attempt, Watchdog
@@ -93,7 +94,7 @@ class LossScaler(ABC):
         finite = finite.to(self._device)
         self._loss_finite = finite if self._loss_finite is None else self._loss_finite & finite
         scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
-        announce_scale(scaled, lambda: torch.where(self._may_step(), self.scale_tensor, math.nan))
+        announce_scale(scaled, self, lambda: torch.where(self._may_step(), self.scale_tensor, math.nan))
         return scaled
 
     def unscale_(self, optimizer: Optimizer) -> None:
@@ -111,6 +112,7 @@ class LossScaler(ABC):
         """Steps on the gradients divided by the scale and by `batches`, unless there was an overflow."""
         if checked_count("batches", batches) > 1 and getattr(optimizer, "gradients", None) == "release":
             raise ConfigError("gradients='release' steps on one batch. To accumulate, use gradients='int8'.")
+        refuse_other_scaler(optimizer, self)
         unscaled = self._progress.get(optimizer)
         if unscaled is not None and unscaled.stepped:
             raise RuntimeError("step() was already called on this optimizer; call update() first.")

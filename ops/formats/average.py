@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfstep.ops.formats.rounding import narrow, uniform, widen
 
+KEY, WIDE_KEY = "ema_offset", "ema_weight"
 _UNIT = 64
 
 
@@ -22,7 +24,11 @@ class AverageFormat:
     """
 
     dtype: torch.dtype
-    key: ClassVar[str] = "ema_weight"
+
+    @property
+    def key(self) -> str:
+        """Distributed checkpoints load only if both formats have one key, so the dtype tells them apart if it can."""
+        return WIDE_KEY if self.dtype == torch.float64 else KEY
 
     def cpp_type(self) -> str:
         return "FullAverage"
@@ -46,7 +52,7 @@ class AverageFormat:
 class OffsetAverage(AverageFormat):
     """The average minus the weight, times 64: in fp16, or in float64 beside a float64 weight."""
 
-    key = "ema_offset"
+    key = KEY
 
     def cpp_type(self) -> str:
         return "OffsetAverage"
@@ -71,3 +77,12 @@ def average_formats(weight_dtype: torch.dtype) -> dict[str, AverageFormat]:
     if weight_dtype == torch.float64:
         return {"fp32": AverageFormat(weight_dtype), "offset": OffsetAverage(weight_dtype)}
     return {"fp32": AverageFormat(torch.float32), "offset": OffsetAverage(torch.float16)}
+
+
+def averages_in(state: Mapping[str, Any], weight_dtype: torch.dtype) -> list[AverageFormat]:
+    """The formats of the averages that this state holds."""
+    whole, offset = average_formats(weight_dtype).values()
+    found = [form for form in (whole, offset) if state.get(form.key) is not None]
+    if found and whole.key == offset.key:
+        return [offset if getattr(state[KEY], "dtype", None) == offset.dtype else whole]
+    return found

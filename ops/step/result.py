@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -20,12 +21,20 @@ class StepResult:
         skipped: Whether an overflow kept the step from updating the weights, or under `release` some of them.
         first_bad: The position of the first parameter whose gradient is not finite, or -1.
         factor: What the gradients were multiplied by. Under `release` it leaves out each tensor's clipping.
+        names: Those of the parameters, by position, if the optimizer knows them.
     """
 
     grad_norm: Tensor | None
     skipped: Tensor
     first_bad: Tensor
     factor: Tensor
+    names: Sequence[str] = field(default=(), repr=False, compare=False)
+
+    @property
+    def first_bad_name(self) -> str | None:
+        """The name of that parameter, or None if all gradients were finite. Asking waits for the device."""
+        position = int(self.first_bad)
+        return None if position < 0 else self.names[position] if self.names else f"parameter {position}"
 
     @classmethod
     def unmeasured(cls, device: torch.device) -> StepResult:

@@ -59,6 +59,12 @@ class Shares:
         _, skipped, factor = judge(sums, self.scale, self.limits if self._clips else None)
         return Correction(skipped, factor)
 
+    def record_stream(self, stream: torch.Stream) -> None:
+        """For a step that ends on another stream than the one that began it."""
+        for tensor in (*vars(self).values(), *self.correction):
+            if isinstance(tensor, Tensor) and tensor.device == stream.device:
+                tensor.record_stream(stream)
+
     def conclude(self) -> tuple[StepResult, Tensor | None]:
         """The result, and the next `history`, which stays as it was unless the step was finite."""
         if not self._clips:

@@ -69,6 +69,9 @@ class Slot:
         """This rank's part of each state tensor that these formats use."""
         state = self.state()
         buffers = {key: self.walked(local_part(state[key])) for key in self.storage.tensors(())}
+        if self.storage.scaled and self.param.device.type != "xla":
+            # Through `.data`, which leaves their version counters to tell of a user's edits.
+            buffers = {key: tensor.data for key, tensor in buffers.items()}
         return {"step": state["step"], **buffers}
 
 

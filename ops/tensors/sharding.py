@@ -12,6 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep.errors import ConfigError
+from halfstep.torch_compat import shard_of, shard_off_the_mesh, sharding_of
+
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
 def is_sharded(tensor: object) -> bool:
@@ -21,23 +24,49 @@ def is_sharded(tensor: object) -> bool:
 
 
 def local_part(tensor: Any) -> Tensor:
-    """What this rank holds. Under `no_grad` it is the memory itself."""
-    if not is_sharded(tensor):
+    """What this rank holds: the memory itself, outside autograd's graph."""
+    if type(tensor) in _PLAIN or not is_sharded(tensor):
         return tensor
-    local = tensor.to_local()
-    return local.wait() if hasattr(local, "wait") else local
+    local = shard_of(tensor)
+    return local.wait() if type(local) is not Tensor and hasattr(local, "wait") else local
 
 
-def local_parts(tensors: list[Tensor]) -> list[Tensor]:
-    plain = set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}
-    return tensors if plain else list(map(local_part, tensors))
+def local_parts(tensors: list[Any]) -> list[Tensor]:
+    kinds = set(map(type, tensors))
+    if kinds <= _PLAIN:
+        return tensors
+    if len(kinds) == 1 and is_sharded(tensors[0]) and set(map(type, shards := list(map(shard_of, tensors)))) <= _PLAIN:
+        return shards
+    return list(map(local_part, tensors))
+
+
+def local_gradients(grads: list[Tensor], params: list[Tensor]) -> list[Tensor]:
+    """This rank's part of each gradient, cut as its parameter is."""
+    all_sharded = len(set(map(type, grads + params))) == 1 and is_sharded(params[0])
+    if not (all_sharded and list(map(sharding_of, grads)) == list(map(sharding_of, params))):
+        grads = list(map(placed_like, grads, params))
+    return local_parts(grads)
 
 
 def whole(tensor: Any) -> Tensor:
     """A plain tensor of the same value. A DTensor, or the result of a collective under way, has no address."""
     if is_sharded(tensor):
-        tensor = tensor.full_tensor()
+        tensor = _on_its_mesh(tensor).full_tensor()
     return tensor.wait() if hasattr(tensor, "wait") else tensor
+
+
+def sum_over(tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """The sum over these ranks, wherever the tensor is. It may be overwritten."""
+    needs_gpu = tensor.is_cpu and "cpu" not in dist.get_backend_config(group)  # NCCL takes no CPU tensor
+    total = (tensor.cuda() if needs_gpu else tensor).contiguous()
+    dist.all_reduce(total, group=group)
+    return total.to(tensor.device)
+
+
+def _on_its_mesh(tensor: Any) -> Any:
+    """Offloaded parts are on the host, where the mesh's collectives cannot reach them."""
+    local, device = local_part(tensor), tensor.device_mesh.device_type
+    return tensor if local.device.type == device else as_part_of(local.to(device), tensor, tensor.shape)
 
 
 def sharded_dims(tensor: Any) -> list[int]:
@@ -66,8 +95,8 @@ def placed_like(tensor: Any, model: Any) -> Tensor:
         return tensor
     if is_sharded(tensor):
         if is_sharded(model) and tensor.device_mesh == model.device_mesh:
-            return tensor.redistribute(placements=model.placements)
-        return placed_like(tensor.full_tensor(), model)
+            return _on_its_mesh(tensor).redistribute(placements=model.placements)
+        return placed_like(whole(tensor), model)
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
@@ -82,9 +111,7 @@ def as_part_of(local: Tensor, model: Any, shape: Sequence[int]) -> Tensor:
     stride = torch.empty(shape, device="meta").stride()
     if local.device.type == model.device_mesh.device_type:
         return DTensor.from_local(local, model.device_mesh, model.placements, shape=torch.Size(shape), stride=stride)
-    # Under FSDP2's CPU offload the parts are on the CPU, and `from_local` would move this one to the mesh's GPU.
-    meta = model._spec.tensor_meta._replace(shape=torch.Size(shape), stride=stride, dtype=local.dtype)
-    return DTensor(local, type(model._spec)(model.device_mesh, model.placements, meta), requires_grad=False)
+    return shard_off_the_mesh(local, model, shape, stride)  # offloaded, by FSDP2 or by halfstep
 
 
 def first_element(tensor: Any) -> int:

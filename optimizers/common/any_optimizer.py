@@ -11,9 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halfstep.ops.formats.rounding import widen
 from halfstep.ops.step.result import StepResult
-from halfstep.ops.tensors.sharding import check_replicas, local_part
+from halfstep.ops.tensors.sharding import check_replicas, local_part, sum_over
 from halfstep.optimizers.common.parameters import full_dtype, parameters_of
+from halfstep.torch_compat import skips_on_device
 
 
 @runtime_checkable
@@ -58,7 +60,7 @@ def step_unless(optimizer: Optimizer, skipped: Tensor) -> bool:
     Only torch's fused optimizers can skip without the host reading the flag.
     """
     # Their first step is decided on the host too: fused SGD would keep an uninitialised momentum if it skipped.
-    if vars(optimizer).get("_step_supports_amp_scaling") and optimizer.state:
+    if skips_on_device(optimizer) and optimizer.state:
         vars(optimizer).update(grad_scale=None, found_inf=skipped.float())
         try:
             optimizer.step()
@@ -115,6 +117,4 @@ def average_moments(optimizer: Optimizer, group: dist.ProcessGroup | None) -> No
     held: list[Any] = [None] * ranks
     dist.all_gather_object(held, set(moments), group=group)
     for key in sorted(set.intersection(*held)):
-        mean = (moments[key].to(torch.promote_types(moments[key].dtype, torch.float32)) / ranks).contiguous()
-        dist.all_reduce(mean, group=group)
-        moments[key].copy_(mean)
+        moments[key].copy_(sum_over(widen(moments[key]) / ranks, group))

@@ -1,21 +1,26 @@
-"""torch's wrappers change what a call means: GradScaler by setting attributes, and others without a word."""
+"""torch's wrappers change what a call means: GradScaler, ZeroRedundancyOptimizer, FSDP and distributed checkpoints."""
 
 from __future__ import annotations
 
-import inspect
+import functools
 import math
 import sys
-from collections.abc import Iterator, Sequence
-from types import FrameType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from halfstep.errors import ConfigError
-from halfstep.ops.tensors.sharding import local_part
+from halfstep.ops.tensors.sharding import local_part, whole
+from halfstep.optimizers.common.any_optimizer import UnscalesItself
+from halfstep.optimizers.common.parameters import parameters_of
+from halfstep.torch_compat import is_flat_shard, never_compiled
+
+_ZERO_MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
 
 
 def must_unscale(groups: Sequence[dict[str, Any]], max_grad_norm: float | None) -> bool:
@@ -42,17 +47,38 @@ def combined_scale(optimizer: Optimizer, scale: float | Tensor | None) -> float 
     return scale
 
 
-def inside_zero() -> bool:
-    """Whether ZeroRedundancyOptimizer is building this optimizer, for one rank's share of the parameters."""
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    return module is not None and any(frame.f_globals is vars(module) for frame in _stack())
+def observe_zero_redundancy() -> None:
+    """For an optimizer that is being built. ZeroRedundancyOptimizer leaves no mark on it, but its steps can be seen."""
+    if _ZERO_MODULE in sys.modules and dist.is_initialized():
+        _install_zero_check()
 
 
-def zero_refusal(option: str) -> ConfigError:
-    return ConfigError(
-        f"ZeroRedundancyOptimizer shows each rank only its share of the gradients, so {option} would act on the norm "
-        "of that share. Pass max_grad_norm=None and call torch.nn.utils.clip_grad_norm_ before the step, or use FSDP2."
-    )
+@functools.cache
+def _install_zero_check() -> None:
+    register_optimizer_step_pre_hook(_check_zero_step)
+
+
+@never_compiled
+def _check_zero_step(optimizer: Any, _: Any, keywords: dict[str, Any]) -> None:
+    if not isinstance(optimizer, sys.modules[_ZERO_MODULE].ZeroRedundancyOptimizer):
+        return
+    inner = getattr(optimizer, "optim", None)
+    if not isinstance(inner, UnscalesItself):
+        return
+    if not hasattr(inner, "gradients"):
+        raise ConfigError(
+            "ZeroRedundancyOptimizer would load checkpoints past MasterWeights, and show it one share of the "
+            "gradients. Give it a halfstep optimizer, or use FSDP2."
+        )
+    if inner.gradients in ("int8", "release"):
+        raise ConfigError(f"ZeroRedundancyOptimizer needs the gradients that {inner.gradients!r} frees. Use FSDP2.")
+    clips = any(group.get("max_grad_norm") for group in optimizer.param_groups)
+    if clips or keywords.get("scale") is not None:
+        raise ConfigError(
+            "ZeroRedundancyOptimizer shows each rank only its share of the gradients, so "
+            f"{'max_grad_norm' if clips else 'the overflow check of a scale'} would act on the norm of that share. "
+            "Pass max_grad_norm=None and call torch.nn.utils.clip_grad_norm_ before the step, or use FSDP2."
+        )
 
 
 def grad_scaler_refusal(gradients: str) -> ConfigError:
@@ -66,23 +92,19 @@ def refuse_flat_shards(groups: Sequence[dict[str, Any]]) -> None:
     """For a step that needs a norm. The first FSDP shows its shards as plain tensors, with no word of the rest."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return
-    if any(hasattr(param, "_fsdp_flattened") for group in groups for param in group["params"]):
+    if any(is_flat_shard(param) for group in groups for param in group["params"]):
         raise ConfigError(
             "FullyShardedDataParallel shows each rank only its shard, so clipping, the overflow check and LAMB's "
             "norms would act on that shard alone. Use FSDP2 (torch.distributed.fsdp.fully_shard)."
         )
 
 
-def inside_state_initialisation() -> bool:
-    """Whether this is the step that torch.distributed.checkpoint fakes to make the state exist. It must not count."""
-    module = sys.modules.get("torch.distributed.checkpoint.state_dict")
-    return module is not None and any(
-        frame.f_code.co_name == "_init_optim_state" and frame.f_globals is vars(module) for frame in _stack()
-    )
-
-
-def _stack() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def only_asks_for_state(groups: Sequence[dict[str, Any]]) -> bool:
+    """Whether a first step has a rate of zero and gradients of zeros, as distributed checkpoints fake one."""
+    rates = [group["lr"] for group in groups]
+    if any((isinstance(rate, Tensor) and not rate.is_cpu) or rate != 0 for rate in rates):
+        return False
+    grads = [param.grad for param in parameters_of(groups) if param.requires_grad]
+    if not grads or any(grad is None or grad.layout != torch.strided for grad in grads):
+        return False
+    return not any(whole(grad.abs().sum()) != 0 for grad in grads)  # type: ignore[union-attr]

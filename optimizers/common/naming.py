@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from torch.nn.parameter import is_lazy
+
+
+def parameter_names(param_groups: Sequence[dict[str, Any]]) -> list[str]:
+    """By position, or none at all if the optimizer was not given them."""
+    named = all(len(group.get("param_names", ())) == len(group["params"]) for group in param_groups)
+    return list(chain.from_iterable(group.get("param_names", ()) for group in param_groups)) if named else []
 
 
 def describe_parameter(param_groups: Sequence[dict[str, Any]], index: int) -> str:

@@ -2,7 +2,10 @@
 
 from halfstep.optimizers.gradients.accumulate import Int8Gradients
 from halfstep.optimizers.gradients.fp32 import Fp32Gradients
+from halfstep.optimizers.gradients.mode import GradientMode
 from halfstep.optimizers.gradients.plain import NativeGradients
 from halfstep.optimizers.gradients.release import ReleasedGradients
 
-MODES = {mode.name: mode for mode in (NativeGradients, Fp32Gradients, Int8Gradients, ReleasedGradients)}
+MODES: dict[str, type[GradientMode]] = {
+    mode.name: mode for mode in (NativeGradients, Fp32Gradients, Int8Gradients, ReleasedGradients)
+}

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfstep.ops.formats.gradients import CODED_GRADIENT
+from halfstep.ops.formats.gradients import CODED_GRADIENT, plain_gradient
 from halfstep.ops.formats.moments import MomentFormat, blocks_in
 from halfstep.ops.formats.storage import Storage, grid_of
 from halfstep.ops.formats.weights import Output
 from halfstep.ops.rule import Hyper, Moment, Rule
 from halfstep.ops.step import phases
-from halfstep.ops.step.result import StepResult
-from halfstep.ops.step.slot import Kind, Slot, Stage
+from halfstep.ops.step.slot import Stage
 from halfstep.ops.tensors import memory
 from halfstep.ops.tensors.sharding import local_part
-from halfstep.optimizers.common.parameters import parameters_of
-from halfstep.optimizers.common.planner import Planner
+from halfstep.optimizers.engine.binding import Binding, backend_for, update_from
+from halfstep.optimizers.engine.outcome import Outcome
+from halfstep.optimizers.engine.planner import Planner
 from halfstep.optimizers.gradients.hooks import HookedGradients
-from halfstep.optimizers.state.recipe import Recipe, can_scale
-
-if TYPE_CHECKING:
-    from halfstep.optimizers.base import FusedOptimizer
+from halfstep.optimizers.gradients.open_step import OpenStep
+from halfstep.optimizers.state.recipe import can_scale
+from halfstep.optimizers.state.store import Member, StateStore
+from halfstep.torch_compat import zero_all
 
 _SALT_SPACING = 0x2545F491
+_CODES, _SCALES = CODED_GRADIENT.key, CODED_GRADIENT.scale_key
+
+# For each parameter, the codes, their scales, and the shape and device that they were made for.
+_Buffers = dict[Tensor, dict[str, Any]]
 
 
 def _add(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
@@ -37,43 +41,67 @@ def _add(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Ten
 
 
 # Accumulating is an update that has the buffer for its one moment, and no weight.
-ACCUMULATE = Rule((Moment(CODED_GRADIENT.key),), (), _add, '#include "rules/accumulate.h"', "Accumulate")
+ACCUMULATE = Rule((Moment(_CODES),), (), _add, '#include "rules/accumulate.h"', "Accumulate")
 
 
 def adding_stage(gradient: MomentFormat) -> Stage:
     return Stage(ACCUMULATE, Storage(gradient, Output(None), (CODED_GRADIENT,)))
 
 
-@dataclass
-class _Buffer:
-    param: Tensor
-    grid: tuple[int, int]
-    codes: Tensor
-    scales: Tensor
-    batches: int = 0
+class _AccumulatingStep(OpenStep):
+    def __init__(self, captured: bool, buffers: _Buffers) -> None:
+        super().__init__(captured)
+        self.batches: dict[Tensor, int] = {}  # that each buffer holds
+        self._buffers = buffers
+
+    def empty(self, params: list[Tensor]) -> None:
+        for param in params:
+            del self.batches[param]
+        if params:
+            zero_all([self._buffers[param][_SCALES] for param in params])
+
+    def close(self) -> None:
+        self.empty(list(self.batches))
 
 
-class Int8Gradients(HookedGradients):
+class Int8Gradients(HookedGradients[_AccumulatingStep]):
     name = "int8"
 
-    def __init__(self, optimizer: FusedOptimizer) -> None:
-        super().__init__(optimizer)
-        self._buffers: dict[int, _Buffer] = {}  # by the id of the parameter
-        self.planner, self._adder = _ReadingPlanner(optimizer, self._buffers), _AddingPlanner(optimizer, self._buffers)
+    def __init__(self, store: StateStore) -> None:
+        super().__init__(store)
+        self._buffers: _Buffers = {}
+        add, state_of = (functools.partial(each, store, self._buffers) for each in (_add_to_buffer, _buffer_as_state))
+        self._adder = Planner(store, add, state_of)
+        self.planner = Planner(store, functools.partial(_update_from_buffer, store, self._buffers), coded=True)
 
-    def detach(self) -> None:
-        if not self._replaced and (self.buckets or any(buffer.batches for buffer in self._buffers.values())):
+    def check_idle(self) -> None:
+        if self.open is not None and (self.open.buckets or self.open.batches):
             raise RuntimeError(
                 "Gradients are waiting in 8 bits. Call step() or zero_grad() before changing `gradients`."
             )
-        super().detach()
 
-    def discard(self) -> None:
-        self.buckets.clear()
-        if filled := [buffer for buffer in self._buffers.values() if buffer.batches]:
-            torch._foreach_zero_([buffer.scales for buffer in filled])
-        for buffer in filled:
-            buffer.batches = 0
+    def forget(self) -> None:
+        super().forget()
+        self._adder.forget()
+
+    def abandon(self) -> None:
+        if self.open is not None:
+            self.streams.follow_all()
+        super().abandon()
+
+    def zero_grad(self, ids: set[int] | None = None) -> None:
+        if (step := self.open) is None:
+            return
+        for bucket in step.buckets.values() if ids is not None else ():
+            for key in ids & bucket.grads.keys():
+                bucket.elements -= bucket.grads.pop(key)[0].numel()
+        if ids is not None and any(
+            [*(bucket.grads for bucket in step.buckets.values()), set(map(id, step.batches)) - ids]
+        ):
+            self.streams.follow_all()
+            step.empty([param for param in step.batches if id(param) in ids])
+        else:
+            self.abandon()
 
     def stages_in_backward(self, param: Tensor) -> list[Stage]:
         return [adding_stage(super().format_for(param))]
@@ -85,46 +113,60 @@ class Int8Gradients(HookedGradients):
         lines, length = grid = _grid(param)
         return math.prod(CODED_GRADIENT.stored_shape(grid)) + 4 * lines * blocks_in(length)
 
-    def arrive(self, param: Tensor, index: int) -> None:
-        if self.holds(param):  # from the last batch
-            self.flush()
+    def begin(self, captured: bool, scale: float | Tensor | None) -> _AccumulatingStep:
+        return _AccumulatingStep(captured, self._buffers)
 
-    def consume(self, grads: dict[int, Tensor]) -> None:
-        groups = self.optimizer.param_groups
-        params = parameters_of(groups)
-        buffers = [self._buffer_for(params[index]) for index in grads]
-        selection, sources = self._adder.select(list(map(self.optimizer.recipe_for, groups)), grads)
+    def enter_backward(self, step: _AccumulatingStep) -> None:
+        if step.has_failed:
+            raise RuntimeError(
+                "The last batch failed half way, and gradients='int8' still holds a part of it. Call zero_grad() on "
+                "the optimizer or the model to drop all that it holds, or step() to apply it."
+            )
+        self._follow_groups()
+
+    def arrive(self, step: _AccumulatingStep, param: Tensor, position: int) -> None:
+        if any(id(param) in bucket.grads for bucket in step.buckets.values()):  # from the last batch
+            self.flush(step)
+
+    def consume(self, step: _AccumulatingStep, grads: dict[int, Tensor]) -> None:
+        params = {position: self._adder.params[position] for position in grads}
+        self._refuse_changed(step, params.values())
+        selection, sources = self._adder.select(grads)
         # The step count and the number of the batch pick the random bits, so a resumed run draws the same ones.
-        salt = (1 + max(buffer.batches for buffer in buffers)) * _SALT_SPACING
-        hypers = [Hyper(lr=0.0, ema_decay=0.0)] * len(groups)
-        phases.Step(selection, sources, hypers, counts=0, noise_salt=salt).run(phases.ONE_PASS)
-        for buffer in buffers:
-            buffer.batches += 1
+        counts = [step.batches.get(param, 0) for param in params.values()]
+        self.before_running(sources, self._adder)
+        try:
+            self._adder.run(
+                phases.accumulate(selection, sources, (1 + max(counts)) * _SALT_SPACING), phases.ONE_PASS, grads
+            )
+        finally:
+            added = zip(params.items(), counts, strict=True)
+            step.batches.update({param: count + 1 for (position, param), count in added if position not in grads})
 
-    def step(self, scale: float | Tensor | None) -> StepResult:
+    def step(self, scale: float | Tensor | None) -> Outcome:
         with self.lock:
             self.attach()
-            settings = self.optimizer._settings(scale)
-            self.take_leftovers()
-            self.flush()
-            buffers = map(self._buffers.get, map(id, parameters_of(self.optimizer.param_groups)))
-            codes = {index: self._buffer_for(b.param).codes for index, b in enumerate(buffers) if b and b.batches}
-            result = self.whole_step(settings, codes)
-            self.discard()  # Hugging Face's Trainer never calls the optimizer's zero_grad
-            return result
+            settings, step = self.store.settings(scale), self.resume(scale)
+            self._adder.follow_groups(settings.recipes)
+            self.drain(step)
+            self._refuse_changed(step, step.batches)
+            params = {position: param for position, param in enumerate(self.store.params) if param in step.batches}
+            codes = {position: self._buffers[param][_CODES] for position, param in params.items()}
+            try:
+                outcome = self.whole_step(settings, codes)
+            finally:
+                step.empty([param for position, param in params.items() if position not in codes])
+            self.abandon()
+            return outcome
 
-    def _buffer_for(self, param: Tensor) -> _Buffer:
-        buffer, grid, device = self._buffers.get(id(param)), _grid(param), local_part(param).device
-        if buffer is not None and (buffer.grid, buffer.codes.device) == (grid, device):
-            return buffer
-        if buffer is not None and buffer.batches:
-            raise RuntimeError("A parameter changed its shape or device while its gradient was waiting in 8 bits.")
-        if buffer is not None:
-            self.planner.forget()
-        codes = memory.zeros(CODED_GRADIENT.stored_shape(grid), torch.int8, device)
-        scales = memory.zeros((grid[0], blocks_in(grid[1])), torch.float32, device)
-        self._buffers[id(param)] = _Buffer(param, grid, codes, scales)
-        return self._buffers[id(param)]
+    def _follow_groups(self) -> None:
+        self._adder.follow_groups(list(map(self.store.rules.recipe_for, self.store.groups)))
+
+    def _refuse_changed(self, step: _AccumulatingStep, params: Any) -> None:
+        for param in params if step.batches else ():
+            buffer, local = self._buffers.get(param), local_part(param)
+            if buffer is not None and buffer["of"] != (local.shape, local.device) and param in step.batches:
+                raise RuntimeError("A parameter changed its shape or device while its gradient was waiting in 8 bits.")
 
 
 def _grid(param: Tensor) -> tuple[int, int]:
@@ -132,44 +174,23 @@ def _grid(param: Tensor) -> tuple[int, int]:
     return grid_of(local_part(param).shape, can_scale(param))
 
 
-class _BufferPlanner(Planner):
-    def __init__(self, optimizer: FusedOptimizer, buffers: Mapping[int, _Buffer]) -> None:
-        super().__init__(optimizer)
-        self._buffers = buffers
+def _buffer_as_state(store: StateStore, buffers: _Buffers, param: Tensor) -> dict[str, Any]:
+    """With the parameter's own step count, which picks the random bits."""
+    return {**buffers[param], "step": dict.get(store.states.get(param) or {}, "step")}
 
 
-class _AddingPlanner(_BufferPlanner):
-    """Its slots add gradients to the buffers."""
-
-    def _states_of(self, kind: Kind) -> list[Any]:
-        return [slot.state() for slot in kind.slots]
-
-    def _stages(self, recipe: Recipe, storage: Storage, device: torch.device) -> list[Stage]:
-        return [adding_stage(storage.gradient)]
-
-    def _make_slot(self, index: int, number: int, param: Tensor, recipe: Recipe, source: Tensor) -> Slot:
-        slot, buffers = super()._make_slot(index, number, param, recipe, source), self._buffers
-
-        def state() -> dict[str, Any]:
-            buffer, step = buffers[id(param)], (slot.state() or {}).get("step")
-            return {"step": step, CODED_GRADIENT.key: buffer.codes, CODED_GRADIENT.scale_key: buffer.scales}
-
-        return replace(slot, state=state, grid=buffers[id(param)].grid)
+def _add_to_buffer(store: StateStore, buffers: _Buffers, member: Member, source: Tensor) -> Binding:
+    param, local, grid = member.param, local_part(member.param), _grid(member.param)
+    stages = [adding_stage(plain_gradient(source.dtype))]
+    backend, buffer = backend_for(member, stages, source), buffers.setdefault(param, {})
+    store.settle(member)
+    if buffer.get("of") != (local.shape, local.device):
+        buffer[_CODES] = memory.zeros(CODED_GRADIENT.stored_shape(grid), torch.int8, local.device)
+        buffer[_SCALES] = memory.zeros((grid[0], blocks_in(grid[1])), torch.float32, local.device)
+        buffer["of"] = local.shape, local.device
+    return Binding(stages, backend, lambda: _buffer_as_state(store, buffers, param), grid)
 
 
-class _ReadingPlanner(_BufferPlanner):
-    """Its slots update the weights from the buffers' codes."""
-
-    def _local_gradients(self, params: list[Tensor], grads: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
-        return grads
-
-    def _checked(self, grads: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
-        return {}
-
-    def _storage(self, recipe: Recipe, param: Tensor, source: Tensor) -> Storage:
-        return recipe.storage_for(param, CODED_GRADIENT)
-
-    def _make_slot(self, index: int, number: int, param: Tensor, recipe: Recipe, source: Tensor) -> Slot:
-        buffer = self._buffers[id(param)]
-        slot = super()._make_slot(index, number, param, recipe, source)
-        return replace(slot, grid=buffer.grid, gradient_scales=buffer.scales)
+def _update_from_buffer(store: StateStore, buffers: _Buffers, member: Member, codes: Tensor) -> Binding:
+    binding, buffer = update_from(store, member, codes, CODED_GRADIENT), buffers[member.param]
+    return replace(binding, grid=_grid(member.param), gradient_scales=buffer[_SCALES])

@@ -2,189 +2,236 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
+import sys
 import threading
 import weakref
+from abc import abstractmethod
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from halfstep.errors import ConfigError
+from halfstep.ops.errors import warn_once
 from halfstep.ops.step.ranks import family_of
-from halfstep.ops.tensors.sharding import is_sharded, local_part
-from halfstep.optimizers.common.parameters import parameters_of
-from halfstep.optimizers.gradients.plain import NativeGradients
-from halfstep.optimizers.gradients.replicas import refuse_replicas
-
-if TYPE_CHECKING:
-    from halfstep.optimizers.base import FusedOptimizer
+from halfstep.ops.tensors.sharding import local_part
+from halfstep.optimizers.common.options import clip_norm_of
+from halfstep.optimizers.engine.planner import Planner
+from halfstep.optimizers.gradients import observers
+from halfstep.optimizers.gradients.mode import GradientMode, attached
+from halfstep.optimizers.gradients.open_step import Bucket, OpenStep
+from halfstep.optimizers.gradients.replicas import check_ranks
+from halfstep.optimizers.gradients.streams import Streams, is_capturing, wait_for_offloaded_gradient
+from halfstep.optimizers.state.store import StateStore
+from halfstep.torch_compat import current_backward, never_compiled
 
 # A bucket is full at this share of the trained elements, so its gradients cost about 0.06 bytes for each.
 _BUCKETS = 32
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 1 << 17, 1 << 25
 
-hooked: weakref.WeakSet[HookedGradients] = weakref.WeakSet()
+Step = TypeVar("Step", bound=OpenStep)
 
 
-@dataclass
-class _Bucket:
-    grads: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # with their parameters, by the id of those
-    elements: int = 0
+class _Place(NamedTuple):
+    position: int
+    family: object
 
 
-class HookedGradients(NativeGradients):
-    """A subclass says what to do when a gradient arrives, and with a full bucket."""
+class HookedGradients(GradientMode, Generic[Step]):
+    """A subclass says how a step begins, what to do when a gradient arrives, and what with a full bucket."""
 
-    takes_gradients = True
+    frees_grad = True
 
-    def __init__(self, optimizer: FusedOptimizer) -> None:
-        super().__init__(optimizer)
-        # One for each family: the ranks that sum a bucket's norms must have filled it with the same tensors.
-        self.buckets: dict[object, _Bucket] = {}
-        self.owner = weakref.ref(optimizer)
+    def __init__(self, store: StateStore) -> None:
+        super().__init__(store)
+        self.open: Step | None = None
         self.lock = threading.RLock()  # autograd has a thread for each device
+        self.streams = Streams()
         self._handles: dict[int, tuple[Tensor, Any]] = {}
-        self._positions: dict[int, int] = {}
-        self._families: dict[int, object] = {}
+        self._places: dict[int, _Place] = {}
         self._capacities: dict[object, int] = {}
-        self._ids: list[int] = []
-        self._trained: list[bool] = []
-        self._ranks = optimizer._norm_ranks
-        self._checked_for_replicas = self._replaced = False
+        self._outline: object = None
+        self._checked = self._replaced = False
         weakref.finalize(self, _remove_hooks, self._handles)
-        hooked.add(self)
-        _watch_other_optimizers()
+        attached.add(self)
+        observers.observe_other_optimizers()
+        observers.observe_zero_grad()
 
-    def arrive(self, param: Tensor, index: int) -> None:
-        """Called before the gradient of the parameter at this position joins a bucket."""
+    @abstractmethod
+    def begin(self, captured: bool, scale: float | Tensor | None) -> Step:
+        """`scale` is that of `step()`, if no backward pass has come before."""
 
-    def consume(self, grads: dict[int, Tensor]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def enter_backward(self, step: Step) -> None:
+        """Called before the first gradient of each backward pass is taken, and may refuse it."""
+
+    @abstractmethod
+    def arrive(self, step: Step, param: Tensor, position: int) -> None:
+        """Called before a gradient joins its bucket."""
+
+    @abstractmethod
+    def consume(self, step: Step, grads: dict[int, Tensor]) -> None:
+        """Removes the gradients from `grads` as it uses them."""
 
     def attach(self) -> None:
-        if self.optimizer._inside_zero:
-            raise ConfigError(
-                f"ZeroRedundancyOptimizer needs the gradients that gradients={self.name!r} frees. Use FSDP2."
-            )
         if self._replaced:
             raise RuntimeError(
                 f"A newer optimizer has taken over parameters of this one, which has gradients={self.name!r}. "
                 f"To take them back, set optimizer.gradients = {self.name!r}."
             )
-        params = parameters_of(self.optimizer.param_groups)
+        params = self.store.params
         trained = [param.requires_grad and not is_lazy(param) for param in params]
-        if trained != self._trained or not self._knows(params):
+        if (outline := (list(map(id, params)), trained, self.store.norm_ranks)) != self._outline:
             self._lay_out(params, trained)
+            self._outline, self._checked = outline, False
 
     def detach(self) -> None:
+        self.abandon()
         _remove_hooks(self._handles)
-        hooked.discard(self)
+        attached.discard(self)
 
-    def give_up(self, params: list[Tensor]) -> None:
-        """An optimizer that its user has dropped may live on in a scheduler, and must not go on taking gradients."""
-        if self.takes_any(params):
-            self._replaced = True
-            self.detach()
+    def give_up(self) -> None:
+        self._replaced = True
+        self.detach()
 
-    def takes_any(self, params: list[Tensor]) -> bool:
-        return not self._handles.keys().isdisjoint(map(id, params))
+    def has_any(self, ids: set[int]) -> bool:
+        return not ids.isdisjoint(self._handles)
 
-    def holds(self, param: Tensor) -> bool:
-        return any(id(param) in bucket.grads for bucket in self.buckets.values())
+    @property
+    def is_open(self) -> bool:
+        return self.open is not None
 
-    def flush(self) -> None:
-        for family in [*self._capacities, *self.buckets]:  # in the same order on every rank
-            if family in self.buckets:
-                self._pass_on(self.buckets.pop(family))
+    def abandon(self) -> None:
+        super().abandon()
+        step, self.open = self.open, None
+        if step is not None:
+            step.close()
 
-    def take_leftovers(self) -> None:
-        """Gradients that no hook has seen: assigned by hand, or of parameters that were frozen until now."""
-        params = parameters_of(self.optimizer.param_groups)
-        for index in self.waiting():
-            self._take(params[index])
+    def bucket_bytes(self) -> int:
+        params = [param for param in self.store.params if param.requires_grad and not is_lazy(param)]
+        held, elements = sum(local_part(param).nbytes for param in params), sum(map(Tensor.numel, params))
+        return min(sum(self._capacities.values()), elements) * held // max(elements, 1)
 
-    def _knows(self, params: list[Tensor]) -> bool:
-        """Users edit the groups in place, and a stale position would give a gradient to another parameter."""
-        return list(map(id, params)) == self._ids and self._ranks is self.optimizer._norm_ranks
+    def before_running(self, sources: Mapping[int, Tensor], planner: Planner | None = None) -> None:
+        self.streams.follow_all()
+        for stream in self.streams.last.values():
+            (planner or self.planner).use_on(stream, sources)
+
+    def resume(self, scale: float | Tensor | None) -> Step:
+        """The step that `step()` is to finish."""
+        self.attach()
+        if self.open is None and self.waiting() and is_capturing(self.store.device):
+            raise self._capture_refusal()
+        self._check_capture()
+        self.open = self.open or self._begin(scale)
+        self.streams.follow_all()
+        return self.open
+
+    def drain(self, step: Step) -> None:
+        """Passes on the buckets, and gradients that no hook has taken: assigned by hand, or of a failed bucket."""
+        step.interrupted, params = True, self.store.params  # until the caller closes it
+        for position in self.waiting():
+            self._collect(step, params[position], params[position].grad)
+        self.flush(step)
+
+    def flush(self, step: Step) -> None:
+        for family in [*self._capacities, *step.buckets]:  # in the same order on every rank
+            if family in step.buckets:
+                self._pass_on(step, step.buckets.pop(family))
 
     def _lay_out(self, params: list[Tensor], trained: list[bool]) -> None:
-        ranks, groups = self.optimizer._norm_ranks, self.optimizer.param_groups
-        self._checked_for_replicas &= ranks is self._ranks
-        self._ids, self._trained, self._ranks = list(map(id, params)), trained, ranks
-        self._positions = {key: index for index, key in enumerate(self._ids)}
-        self._families = {id(p): family_of(p, ranks.covers(n)) for n, g in enumerate(groups) for p in g["params"]}
-        for gone in self._handles.keys() - self._positions.keys():
+        ranks = self.store.norm_ranks
+        families = [family_of(p, ranks.covers(n)) for n, group in enumerate(self.store.groups) for p in group["params"]]
+        self._places = {id(param): _Place(*place) for param, place in zip(params, enumerate(families), strict=True)}
+        for gone in self._handles.keys() - self._places.keys():
             self._handles.pop(gone)[1].remove()
         sizes, method = Counter[object](), weakref.WeakMethod(self._take)
-        for param in itertools.compress(params, trained):
-            sizes[self._families[id(param)]] += param.numel()  # not this rank's part, so that all ranks agree
+        for param, family in itertools.compress(zip(params, families, strict=True), trained):
+            sizes[family] += param.numel()  # not this rank's part, so that all ranks agree
             if id(param) not in self._handles:
                 handle = param.register_post_accumulate_grad_hook(lambda param: (take := method()) and take(param))
-                self._handles[id(param)], self._checked_for_replicas = (param, handle), False
+                self._handles[id(param)] = param, handle
         self._capacities = {
             family: min(max(size // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET) for family, size in sizes.items()
         }
 
-    @torch._disable_dynamo
-    def _take(self, param: Any) -> None:
+    @never_compiled
+    def _take(self, param: Tensor) -> None:
         with self.lock:
-            if self._ranks is not self.optimizer._norm_ranks:
-                self.attach()
-            if id(param) not in self._positions or param.grad is None:
+            if (grad := param.grad) is None:
                 return
-            if not self._checked_for_replicas and dist.is_available() and dist.is_initialized():
-                refuse_replicas(self.optimizer.param_groups, self.optimizer._norm_ranks, self.name)
-                self._checked_for_replicas = True
-            if is_sharded(param) and param.device_mesh.device_type == "cuda" and local_part(param).is_cpu:
-                torch.cuda.current_stream().synchronize()  # FSDP2 is still copying this gradient to the host
-            family = self._families[id(param)]
-            self.arrive(param, self._positions[id(param)])
-            bucket = self.buckets.setdefault(family, _Bucket())
-            bucket.grads[id(param)], param.grad = (param, param.grad), None
-            bucket.elements += param.numel()
-            if bucket.elements >= self._capacities.get(family, _SMALLEST_BUCKET):
-                self._pass_on(self.buckets.pop(family))
-
-    @torch.no_grad()
-    def _pass_on(self, bucket: _Bucket) -> None:
-        """What is refused, or is no longer this optimizer's, goes back to `.grad`."""
-        try:
-            if not self._knows(parameters_of(self.optimizer.param_groups)):
+            step, backward = self.open, current_backward()
+            if step is None or step.backward != backward:
                 self.attach()
-            ours = sorted((self._positions[key], key) for key in bucket.grads if key in self._positions)
-            if ours:
-                self.consume({index: bucket.grads[key][1] for index, key in ours})
-            for _, key in ours:
-                del bucket.grads[key]
+                if id(param) not in self._places:
+                    return
+                self._check_capture()
+                step = self.open = step or self._begin(None)
+                self.enter_backward(step)
+                step.enter(backward)
+            self._collect(step, param, grad)
+
+    def _collect(self, step: Step, param: Any, grad: Any) -> None:
+        key = id(param)
+        position, family = self._places[key]
+        if not self._checked:
+            self._check_setting()
+        local = local_part(grad)
+        if local.is_cuda:
+            self.streams.follow(local.device)
+        elif local is not grad:
+            wait_for_offloaded_gradient(param)
+        self.arrive(step, param, position)
+        bucket = step.buckets.get(family) or step.buckets.setdefault(family, Bucket())
+        param.grad, bucket.grads[key] = None, (param, grad)
+        bucket.elements += param.numel()
+        if bucket.elements >= self._capacities.get(family, _SMALLEST_BUCKET):
+            self._pass_on(step, step.buckets.pop(family))
+
+    def _pass_on(self, step: Step, bucket: Bucket) -> None:
+        """What fails, or is no longer this optimizer's, goes back to `.grad`."""
+        places, members = self._places, bucket.grads
+        keys = {places[key].position: key for key in members if key in places}
+        grads = {position: members[keys[position]][1] for position in sorted(keys)}
+        try:
+            if grads:
+                with torch.no_grad():
+                    self.consume(step, grads)
         finally:
-            for param, grad in bucket.grads.values():
+            for key in members.keys() - places.keys() | set(map(keys.__getitem__, grads)):
+                param, grad = members[key]
                 param.grad = grad if param.grad is None else param.grad + grad
 
+    def _begin(self, scale: float | Tensor | None) -> Step:
+        captured = is_capturing(self.store.device)
+        self.streams.begin(captured)
+        if (device := self.store.device).type == "cuda":
+            self.streams.follow(device)
+        return self.begin(captured, scale)
 
-@functools.cache
-def _watch_other_optimizers() -> None:
-    register_optimizer_step_pre_hook(_refuse_starved)
+    def _check_capture(self) -> None:
+        if self.open is not None and self.open.captured != is_capturing(self.store.device):
+            raise self._capture_refusal()
 
+    def _capture_refusal(self) -> RuntimeError:
+        return RuntimeError(
+            f"With gradients={self.name!r}, a step begins in backward and frees its gradients. So a CUDA graph must "
+            "capture backward() and step() together."
+        )
 
-@torch._disable_dynamo
-def _refuse_starved(optimizer: Optimizer, *_: Any) -> None:
-    """Any other optimizer of the same parameters would find no gradients, and train nothing without a word."""
-    for mode in list(hooked):
-        owner = mode.owner()
-        wraps_it = owner is None or any(group is owner.param_groups[0] for group in optimizer.param_groups)
-        if not wraps_it and mode.takes_any(parameters_of(optimizer.param_groups)):
-            raise ConfigError(
-                f"This {type(optimizer).__name__} gets no gradients, because a {type(owner).__name__} with "
-                f"gradients={mode.name!r} takes them during backward. Set its gradients to 'native' first."
+    def _check_setting(self) -> None:
+        """At the first gradient, because a framework may wrap the model after the optimizer is built."""
+        check_ranks(self.store, self.name)
+        accelerate = sys.modules.get("accelerate.state")
+        if accelerate and accelerate.is_initialized() and not clip_norm_of(self.store.groups):
+            warn_once(
+                f"gradients={self.name!r} frees .grad during backward, so Accelerate's clip_grad_norm_ clips nothing. "
+                "Pass max_grad_norm to the optimizer. max_grad_norm=math.inf says that you want no clipping."
             )
+        self._checked = True
 
 
 def _remove_hooks(handles: dict[int, tuple[Tensor, Any]]) -> None:

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
 import torch
 from torch import Tensor
 
@@ -15,137 +11,152 @@ from halfstep.ops.step.result import StepResult, scalar_dtype
 from halfstep.ops.step.shares import Shares
 from halfstep.ops.tensors import memory
 from halfstep.ops.tensors.sharding import local_part
-from halfstep.optimizers.common.naming import describe_parameter
-from halfstep.optimizers.common.parameters import is_trainable, parameters_of
-from halfstep.optimizers.gradients.hooks import HookedGradients, hooked
-from halfstep.optimizers.gradients.plain import Settings
-from halfstep.optimizers.state import weights
-
-if TYPE_CHECKING:
-    from halfstep.optimizers.base import FusedOptimizer
+from halfstep.optimizers.common.callers import grad_scaler_refusal
+from halfstep.optimizers.common.parameters import is_trainable
+from halfstep.optimizers.engine.interrupts import uninterrupted
+from halfstep.optimizers.engine.outcome import Outcome
+from halfstep.optimizers.gradients import scales
+from halfstep.optimizers.gradients.hooks import HookedGradients
+from halfstep.optimizers.gradients.observers import takers
+from halfstep.optimizers.gradients.open_step import OpenStep
+from halfstep.optimizers.gradients.recomputation import UpdatedWeights, guarded_class
+from halfstep.optimizers.state.store import Settings, StateStore
+from halfstep.torch_compat import copy_all
 
 SHARE_KEY = "grad_share"
 
-#: Each is called with the optimizer before a step's first update, which comes before the hooks of `step()`.
-before_first_update: list[Callable[[Any], None]] = []
-_loss_scale: Tensor | None = None
+
+class _ReleasedStep(OpenStep):
+    def __init__(self, captured: bool, params: list[Tensor], settings: Settings, updated: UpdatedWeights) -> None:
+        super().__init__(captured)
+        self.params, self.settings, self.updated = params, settings, updated
+        self.scaler: object = None
+        self.shares: Shares | None = None
+        self.applied: set[int] = set()  # positions
+
+    def between_passes(self) -> None:
+        self.updated.unguard()
+
+    close = between_passes
 
 
-def announce_scale(scaled_loss: Tensor, divisor: Callable[[], Tensor]) -> None:
-    """For a loss scaler. It meets the optimizer only at `step()`, too late for updates made during backward."""
+class ReleasedGradients(HookedGradients[_ReleasedStep]):
+    name, accumulates = "release", False
 
-    def announce(_: Tensor) -> None:
-        global _loss_scale
-        _loss_scale = divisor()
-        # Queued twice, to come after FSDP2's own callback, which delivers the last gradients.
-        queue = torch.autograd.Variable._execution_engine.queue_callback
-        queue(lambda: queue(_withdraw_scale))
+    def __init__(self, store: StateStore) -> None:
+        super().__init__(store)
+        self._guarded_class = guarded_class(store.weak_namer())
+        scales.observe_grad_scaler()
 
-    if scaled_loss.requires_grad and any(isinstance(mode, ReleasedGradients) for mode in hooked):
-        scaled_loss.register_hook(announce)
-
-
-def _withdraw_scale() -> None:
-    global _loss_scale
-    _loss_scale = None
-
-
-@dataclass
-class _OpenStep:
-    """From the first gradient of a backward pass to `step()`."""
-
-    params: list[Tensor]
-    settings: Settings
-    shares: Shares | None
-    sharers: dict[int, Tensor]  # the parameters that keep a share, by position
-    seen: set[int] = field(default_factory=set)  # ids of parameters
-
-
-class ReleasedGradients(HookedGradients):
-    name = "release"
-
-    def __init__(self, optimizer: FusedOptimizer) -> None:
-        super().__init__(optimizer)
-        self._open: _OpenStep | None = None
-
-    def detach(self) -> None:
-        if self._open is not None and not self._replaced:
+    def check_idle(self) -> None:
+        if self.open is not None:
             raise RuntimeError("Backward has already updated some weights. Call step() before changing `gradients`.")
-        super().detach()
+
+    def zero_grad(self, ids: set[int] | None = None) -> None:
+        """A batch whose backward pass has ended is already applied, so the next one is refused until `step()`."""
+        if self.open is not None and self.open.has_failed:
+            self.abandon()
+
+    def forget(self) -> None:
+        super().forget()
+        self.abandon()  # a rollback after a batch that went wrong
 
     def add_state(self, param: Tensor) -> None:
-        if self.optimizer.max_grad_norm:
-            state, device = self.optimizer.state[param], local_part(param).device
-            share = state.get(SHARE_KEY)
-            if not (isinstance(share, Tensor) and (share.device, share.dtype) == (device, torch.float32)):
-                state[SHARE_KEY] = memory.zeros((), torch.float32, device)
-                state[SHARE_KEY].add_(float(share or 0))
+        if self.store.groups[0]["max_grad_norm"]:
+            self._share_of(param)
 
     def bytes_for(self, param: Tensor) -> int:
         return 0
 
-    def arrive(self, param: Tensor, index: int) -> None:
-        self._open = self._open or self._begin(_loss_scale)
-        if id(param) in self._open.seen:
-            raise RuntimeError(
-                f"The {describe_parameter(self.optimizer.param_groups, index)} got a second gradient before step(), "
-                "but gradients='release' has already applied the first. To accumulate batches, use gradients='int8'. "
-                "For a weight that checkpointed blocks share, pass use_reentrant=False. After a batch that failed or "
-                "was dropped, call step() to finish it."
-            )
-        self._open.seen.add(id(param))
-
-    def consume(self, grads: dict[int, Tensor]) -> None:
-        assert self._open is not None
-        self._check_unchanged(self._open)
-        settings = self._open.settings
-        selection, sources = self.planner.select(settings.recipes, grads)
-        step = phases.Step(selection, sources, settings.hypers, shares=self._open.shares)
-        step.transform = self.optimizer.transform_directions
-        step.run(phases.RELEASED)
-
-    def step(self, scale: float | Tensor | None) -> StepResult:
-        weights.refuse_while_averaged(self.optimizer)
-        with self.lock:
-            try:
-                self.attach()
-                current = self._open = self._open or self._begin(scale)
-                self._check_unchanged(current)
-                self._compare(current.settings, scale)
-                self.take_leftovers()
-                self.flush()
-                return self._conclude(current)
-            finally:
-                self._open = None
-                _withdraw_scale()  # in case backward has failed
-                self.buckets.clear()
-
     @torch.no_grad()
-    def _begin(self, scale: float | Tensor | None) -> _OpenStep:
-        params = parameters_of(self.optimizer.param_groups)
-        if before_first_update:
-            # They may write a weight's own value back, which autograd would take for a change.
-            with torch.autograd._unsafe_preserve_version_counter(tuple(filter(is_trainable, params))):
-                for callback in before_first_update:
-                    callback(self.owner())
-        settings = self.optimizer._settings(scale)
-        if scale is None and not settings.max_norm:
-            return _OpenStep(params, settings, None, {})
-        device, history = self.device, None
-        sharers = {index: param for index, param in enumerate(params) if settings.max_norm and is_trainable(param)}
+    def begin(self, captured: bool, scale: float | Tensor | None) -> _ReleasedStep:
+        announcement = scales.announced_here(self.store.device) if scale is None else None
+        if announcement is not None and announcement.divisor is None:
+            raise grad_scaler_refusal(self.name)
+        settings = self.store.settings(announcement.divisor if announcement else scale)
+        self.planner.follow_groups(settings.recipes)
+        step = _ReleasedStep(captured, self.store.params, settings, UpdatedWeights(self._guarded_class))
+        step.scaler, step.shares = announcement and announcement.scaler, self._shares(step)
+        return step
+
+    def enter_backward(self, step: _ReleasedStep) -> None:
+        self._check_unchanged(step)
+        announcement = scales.announced_here(self.store.device)
+        if (announcement and announcement.scaler) is not step.scaler:
+            raise RuntimeError(
+                "With gradients='release', the backward passes of one step must all be scaled by the same scaler, or "
+                "by none. After a batch that failed or was dropped, call step() to finish it."
+            )
+        step.updated.guard()
+
+    def arrive(self, step: _ReleasedStep, param: Tensor, position: int) -> None:
+        if position in step.applied or any(id(param) in bucket.grads for bucket in step.buckets.values()):
+            raise self._second_gradient(position)
+
+    def consume(self, step: _ReleasedStep, grads: dict[int, Tensor]) -> None:
+        selection, sources = self.planner.select(grads)
+        run = phases.Step(selection, sources, step.settings.hypers, shares=step.shares)
+        run.transform, positions = self.store.rules.transform_directions, set(grads)
+        self.before_running(sources)
+        try:
+            self.planner.run(run, phases.RELEASED, grads)
+        finally:
+            step.applied |= positions - grads.keys()
+        if step.backward != -1:
+            step.updated.add(selection.params)
+            step.updated.guard()
+
+    def step(self, scale: float | Tensor | None) -> Outcome:
+        self.store.refuse_while_averaged()
+        with self.lock:
+            step = self.resume(scale)
+            step.updated.unguard()
+            step.backward = -1
+            try:
+                self._check_unchanged(step)
+                self._compare(step.settings, scale)
+                for position in self.waiting():
+                    self.arrive(step, step.params[position], position)
+            except RuntimeError:
+                self.abandon()
+                raise
+            self.drain(step)
+            return uninterrupted(lambda: self._conclude(step))
+
+    def _second_gradient(self, position: int) -> RuntimeError:
+        return RuntimeError(
+            f"The {self.store.describe(position)} got a second gradient before step(), but gradients='release' has "
+            "already applied the first. To accumulate batches, use gradients='int8'. For a weight that checkpointed "
+            "blocks share, pass use_reentrant=False. After a batch that failed or was dropped, call step() to "
+            "finish it."
+        )
+
+    def _share_of(self, param: Tensor) -> Tensor:
+        state, device = self.store.states[param], local_part(param).device
+        share = dict.get(state, SHARE_KEY)
+        if not (isinstance(share, Tensor) and (share.device, share.dtype) == (device, torch.float32)):
+            share = state[SHARE_KEY] = memory.zeros((), torch.float32, device).add_(float(share or 0))
+        return local_part(share)
+
+    def _shares(self, step: _ReleasedStep) -> Shares | None:
+        settings, device, history = step.settings, self.store.device, None
+        if not settings.measures:
+            return None
         if settings.max_norm:
             zero, absent = (torch.full((), value, dtype=torch.float32, device=device) for value in (0, -1))
-            states = {index: self.optimizer.state.get(param, {}) for index, param in sharers.items()}
-            known = [states[i].get(SHARE_KEY, zero) if i in states else absent for i in range(len(params))]
-            history = torch.stack([local_part(share).to(device) for share in known] or [absent])
-        divisor, even = 1.0 if scale is None else scale, self._even_shares(device)
-        shares = Shares(max(len(params), 1), device, divisor, settings.max_norm, history, self.total, even)
-        return _OpenStep(params, settings, shares, sharers)
+            states = map(self.store.states.get, step.params)
+            known = [
+                dict.get(state or {}, SHARE_KEY, zero) if is_trainable(param) else absent
+                for param, state in zip(step.params, states, strict=True)
+            ]
+            history = torch.stack([t if t.device == device else local_part(t).to(device) for t in known] or [absent])
+        divisor, even = 1.0 if settings.scale is None else settings.scale, self._even_shares(device)
+        return Shares(max(len(step.params), 1), device, divisor, settings.max_norm, history, self.store.total, even)
 
     def _even_shares(self, device: torch.device) -> Tensor | None:
         """Where ranks hold different parameters, shares that sum to 1 over them all, found without asking them."""
-        groups, ranks = self.optimizer.param_groups, self.optimizer._norm_ranks
-        counts = list(map(ranks.count, range(len(groups))))
+        groups, ranks = self.store.groups, self.store.norm_ranks
+        counts = list(map(ranks.count, range(len(groups)))) if ranks else [1]
         if max(counts) == 1:
             return None
         parts = []
@@ -154,8 +165,8 @@ class ReleasedGradients(HookedGradients):
             parts.append(torch.full((len(group["params"]),), 1 / sharers, dtype=scalar_dtype(device), device=device))
         return torch.cat(parts)
 
-    def _check_unchanged(self, current: _OpenStep) -> None:
-        if list(map(id, current.params)) != list(map(id, parameters_of(self.optimizer.param_groups))):
+    def _check_unchanged(self, step: _ReleasedStep) -> None:
+        if list(map(id, step.params)) != list(map(id, self.store.params)):
             raise RuntimeError(
                 "With gradients='release' a step begins in backward, so the optimizer's parameters cannot change "
                 "between backward() and step(). Add or remove them after step()."
@@ -169,24 +180,36 @@ class ReleasedGradients(HookedGradients):
                 f"With gradients='release', backward updates the weights, but only {knew} knew the loss scale. "
                 "Use one of halfstep's scalers: scaler.scale(loss).backward(), then scaler.step(optimizer)."
             )
-        rates = [
-            (hyper.lr, group["lr"]) for hyper, group in zip(used.hypers, self.optimizer.param_groups, strict=False)
-        ]
+        rates = [(hyper.lr, group["lr"]) for hyper, group in zip(used.hypers, self.store.groups, strict=False)]
         if any(isinstance(then, float) and isinstance(now, float) and then != now for then, now in rates):
             warn_once(
                 "With gradients='release', a learning rate that is set between backward() and step() takes effect "
                 "one step late. Set it before backward()."
             )
 
-    def _conclude(self, current: _OpenStep) -> StepResult:
-        if current.shares is None:
-            return StepResult.unmeasured(self.device)
-        result, history = current.shares.conclude()
-        stepped = {index: param for index, param in current.sharers.items() if self.optimizer.state.get(param)}
-        if history is not None and stepped:
-            for param in stepped.values():
-                self.add_state(param)
+    def _conclude(self, step: _ReleasedStep) -> Outcome:
+        shares = step.shares
+        if shares is None:
+            self.abandon()
+            return Outcome(StepResult.unmeasured(self.store.device))
+        for stream in self.streams.last.values():
+            shares.record_stream(stream)
+        result, history = shares.conclude()
+        if history is not None:
+            states = self.store.states
+            stepped = [i for i, param in enumerate(step.params) if states.get(param) and is_trainable(param)]
             values = history.float().unbind()
-            shares = [local_part(self.optimizer.state[param][SHARE_KEY]) for param in stepped.values()]
-            torch._foreach_copy_(shares, [values[index] for index in stepped])
-        return result
+            if stepped:
+                copy_all([self._share_of(step.params[i]) for i in stepped], [values[i] for i in stepped])
+        self.abandon()
+        return Outcome(result, shares.sums, shares.scale, step.applied)
+
+
+def refuse_other_scaler(optimizer: torch.optim.Optimizer, scaler: object) -> None:
+    """For a scaler that is about to finish this optimizer's step."""
+    for mode in takers():
+        step = (
+            mode.open if isinstance(mode, ReleasedGradients) and mode.store.groups is optimizer.param_groups else None
+        )
+        if step is not None and step.scaler not in (None, scaler):
+            raise RuntimeError("Another scaler has scaled this step's loss. Call step() on the scaler that did.")

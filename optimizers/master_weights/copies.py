@@ -12,7 +12,8 @@ from torch.nn.parameter import is_lazy
 
 from halfstep.errors import ConfigError
 from halfstep.ops.formats.weights import CopiedWeight
-from halfstep.ops.tensors.sharding import is_sharded
+from halfstep.ops.tensors.sharding import is_sharded, local_part
+from halfstep.optimizers.state import low_bits
 
 NARROW = (torch.float16, torch.bfloat16)
 
@@ -106,6 +107,20 @@ def _joined(params: list[Tensor]) -> Master:
     weight = torch.cat([param.reshape(-1).float() for param in params])
     pieces = _split(weight.detach(), params)
     return Master(weight.requires_grad_(), params, pieces, flat=True)
+
+
+def lend_low_bits(param: Tensor, piece: Tensor) -> None:
+    """Makes this master the place of the weight's low bits."""
+    low_bits.record_of(param).keep(param, CopiedWeight(param.dtype, torch.float32), piece, None)
+
+
+@torch.no_grad()
+def borrow_low_bits(param: Tensor, piece: Tensor) -> None:
+    """The same, starting from those that a cast or another optimizer has left with the weight."""
+    if param.dtype in NARROW and low_bits.record_of(param).tensor is not piece:
+        if low_bits.are_kept(param):
+            local_part(piece).copy_(local_part(low_bits.value_of(param)))
+        lend_low_bits(param, piece)
 
 
 def current_value(param: Tensor, piece: Tensor, out: Tensor | None = None) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,15 +20,17 @@ from halfstep.ops.step.ranks import NormRanks
 from halfstep.ops.step.result import StepResult, scalar_on
 from halfstep.ops.tensors.sharding import local_part, placed_like
 from halfstep.optimizers.common.any_optimizer import average_moments, reset_moments, step_unless
-from halfstep.optimizers.common.callers import combined_scale, inside_zero, must_unscale, refuse_flat_shards
-from halfstep.optimizers.common.naming import describe_parameter
+from halfstep.optimizers.common.callers import combined_scale, must_unscale, observe_zero_redundancy, refuse_flat_shards
+from halfstep.optimizers.common.naming import describe_parameter, parameter_names
 from halfstep.optimizers.common.options import Group, parse_option
 from halfstep.optimizers.common.parameters import check_new_parameters, check_parameters, full_dtype, parameters_of
 from halfstep.optimizers.master_weights.copies import (
     NARROW,
     Master,
+    borrow_low_bits,
     copied_pieces,
     current_value,
+    lend_low_bits,
     make_masters,
     updated_masters,
 )
@@ -35,7 +38,8 @@ from halfstep.optimizers.master_weights.group_options import OptionMirror
 from halfstep.optimizers.master_weights.saved import load_into, state_dict_of
 from halfstep.optimizers.master_weights.state_view import EntryView, StateView
 from halfstep.optimizers.state.footprint import state_bytes
-from halfstep.optimizers.state.hooks import load_hooks
+from halfstep.optimizers.state.loading import load_hooks
+from halfstep.torch_compat import never_compiled, optimizer_hooks
 
 _WIDE = (torch.float32, torch.float64)
 
@@ -63,11 +67,7 @@ class MasterWeights(Optimizer):
         max_grad_norm: float | None = None,
         backend: str = "auto",
     ) -> None:
-        if inside_zero():
-            raise ConfigError(
-                "ZeroRedundancyOptimizer would load checkpoints past MasterWeights, and show it one share of the "
-                "gradients. Give it a halfstep optimizer, or use FSDP2."
-            )
+        observe_zero_redundancy()
         built = params if isinstance(params, Optimizer) else None
         if (built is None) == (make_optimizer is None):
             raise ConfigError("MasterWeights takes either an optimizer, or parameters and a function that builds one.")
@@ -125,7 +125,7 @@ class MasterWeights(Optimizer):
         if hasattr(self, "optimizer"):
             self._sync_options()
 
-    @torch._disable_dynamo
+    @never_compiled
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None, scale: float | Tensor | None = None) -> Any:  # type: ignore[override]
         """One update. Any `scale` divides the gradients and checks them; the model's `.grad` is never changed."""
@@ -138,7 +138,7 @@ class MasterWeights(Optimizer):
         if checked:
             refuse_flat_shards(self.param_groups)
         result = self._measure(scale) if checked else StepResult.unmeasured(self._device)
-        self.last_step = result
+        self.last_step = replace(result, names=parameter_names(self.param_groups)) if checked else result
 
         active = [master for master in self._masters if any(param.grad is not None for param in master.params)]
         self._follow_edits(active)
@@ -158,13 +158,19 @@ class MasterWeights(Optimizer):
     def full_precision(self, param: Tensor) -> Tensor:
         """A copy of the weight in fp32, low bits included."""
         piece = self._piece_of(param)
-        return param.detach().to(full_dtype(param), copy=True) if piece is param else current_value(param, piece)
+        if piece is param:
+            return param.detach().to(full_dtype(param), copy=True)
+        borrow_low_bits(param, piece)
+        return current_value(param, piece)
 
     @torch.no_grad()
     def set_full_precision(self, param: Tensor, value: Tensor) -> None:
         if value.shape != param.shape:
             raise ValueError(f"Expected a value of shape {tuple(param.shape)}, not {tuple(value.shape)}.")
-        param.copy_(self._piece_of(param).copy_(placed_like(value, param)))
+        piece = self._piece_of(param)
+        param.copy_(piece.copy_(placed_like(value, param)))
+        if piece is not param:
+            lend_low_bits(param, piece)
 
     def bytes_per_param(self) -> float:
         """Of weights, gradients, masters and their gradients on this rank, and the inner state that exists so far."""
@@ -185,18 +191,20 @@ class MasterWeights(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's state, with each master beside its moments."""
-        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+        for pre_hook in optimizer_hooks(self, "state_dict", "pre"):
             pre_hook(self)
         self._follow_groups()
         self._sync_options()
+        for param, piece in copied_pieces(self._masters):
+            borrow_low_bits(param, piece)
         saved = state_dict_of(self)
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
+        for post_hook in optimizer_hooks(self, "state_dict", "post"):
             saved = post_hook(self, saved) or saved
         return saved
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes the state of the inner optimizer alone; the masters then start from the weights."""
+        """Also takes the state of the inner optimizer alone; the weights then keep their low bits."""
         with load_hooks(self, state_dict) as state_dict:
             self._follow_groups()
             load_into(self, state_dict)
@@ -290,6 +298,7 @@ class MasterWeights(Optimizer):
 
     def _follow_edits(self, masters: list[Master]) -> None:
         for param, piece in copied_pieces(masters):
+            borrow_low_bits(param, piece)
             weight, master = local_part(param), local_part(piece)
             current_value(weight, master, out=master)
 

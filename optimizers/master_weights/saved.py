@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halfstep.ops.tensors.sharding import placed_like
 from halfstep.optimizers.common.options import Group
-from halfstep.optimizers.master_weights.copies import Master, copied_pieces
+from halfstep.optimizers.master_weights.copies import Master, copied_pieces, lend_low_bits
 from halfstep.optimizers.master_weights.state_view import MASTER_KEY
 from halfstep.optimizers.state import templates
 from halfstep.optimizers.state.matching import aligned, comparable, names_of
@@ -68,11 +68,10 @@ def load_into(wrapper: MasterWeights, state_dict: Any) -> None:
     wrapper.optimizer.load_state_dict({**saved, "state": copy.deepcopy(state)})  # torch would share the tensors
     wrapper.optimizer.state.update({param: _copy_beside(param, entry) for param, entry in waiting.items()})
     for weight, master in zip(weights, masters, strict=True):
-        if weight is None:
-            for param, piece in copied_pieces([master]):
-                piece.copy_(param)
-        elif master.is_copy:
+        if weight is not None and master.is_copy:  # without one, the weight keeps the low bits that it has
             master.weight.copy_(placed_like(weight, master.weight))
+            for param, piece in copied_pieces([master]):
+                lend_low_bits(param, piece)
 
 
 def _check_count(state_dict: Any, masters: list[Master]) -> None:

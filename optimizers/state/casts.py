@@ -39,7 +39,7 @@ class CastCheck:
 
     def __init__(self, saved_group: Group, entries: Sequence[Entry], recipe: Recipe) -> None:
         self._record = saved_group.get("state_formats") or [""] * len(entries)
-        self.recipe_for = recipe
+        self._recipe = recipe
         self._by_name = is_keyed_by_name(saved_group) and any(self._record)
         self._in_order = len(self._record) == len(entries) and (
             not self._by_name
@@ -53,7 +53,7 @@ class CastCheck:
         elif is_lazy(param):
             return
         else:
-            tensors = self.recipe_for.storage_for(param).tensors(())
+            tensors = self._recipe.storage_for(param).tensors(())
             expected = signature(sendable({key: torch.empty(0, dtype=dtype) for key, (_, dtype) in tensors.items()}))
             # The record may show low bits that the options do not, because the model's dtype was another.
             expected = " ".join([expected, *(self._lost if param.dtype == torch.float32 else ())])
@@ -65,7 +65,7 @@ class CastCheck:
     def _refuse_bare_codes(self, entry: Entry, param: Tensor) -> None:
         """Sharding can keep a moment in fp32 whatever the options are. Only its values tell if it was saved so."""
         unsharded = torch.empty(param.shape, dtype=param.dtype, device="meta")
-        for form in self.recipe_for.storage_for(unsharded).moments:
+        for form in self._recipe.storage_for(unsharded).moments:
             value = local_part(entry.get(form.key))
             unscaled = form.scaled and form.squared and form.scale_key not in entry
             if unscaled and isinstance(value, Tensor) and _are_codes(value):

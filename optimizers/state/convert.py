@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.formats import nibbles
-from halfstep.ops.formats.average import AverageFormat, OffsetAverage, average_formats
+from halfstep.ops.formats.average import KEY, WIDE_KEY, AverageFormat, averages_in
 from halfstep.ops.formats.factored import FactoredMoment
 from halfstep.ops.formats.moments import ByteMoment, MomentFormat, RelativeMoment, scale_shape, scaled_formats
 from halfstep.ops.formats.storage import Storage
@@ -45,7 +45,7 @@ def converted(
     They are all new, unless `in_place` lets those stay that fit as they are. Without it the average keeps its
     format, because converting that needs the weights, which may not have been loaded yet.
     """
-    averages = [form for form in average_formats(param.dtype).values() if saved.get(form.key) is not None]
+    averages = averages_in(saved, param.dtype)
     if storage.average and averages and not in_place:
         storage = replace(storage, average=averages[0])
     saved = understood(saved, param, storage)
@@ -90,7 +90,7 @@ def write_moment(state: State, form: MomentFormat, value: Tensor) -> None:
 
 def format_keys(storage: Storage) -> list[str]:
     """The keys that a format uses in some layout."""
-    keys = [*_EXTRAS, AverageFormat.key, OffsetAverage.key]
+    keys = [*_EXTRAS, KEY, WIDE_KEY]
     for moment in storage.moments:
         keys += [form.scale_key for form in scaled_formats(moment.key, moment.squared).values()]
         keys += [moment.key, *_tensor_scale_keys(moment.key), *(_factored(moment).keys if moment.squared else ())]

@@ -1,20 +1,62 @@
-"""Tells what a user meant by putting floats in place of a scaled moment's codes, whose scales are still there."""
+"""Notices a user's edits of a scaled moment's codes, and tells what floats in their place can have meant."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from halfstep.ops.errors import warn_once
 from halfstep.ops.formats.moments import ByteMoment, MomentFormat, scaled_formats
 from halfstep.ops.formats.storage import Storage
 from halfstep.ops.tensors.layout import is_released
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.state.allocate import State, StateError
+from halfstep.torch_compat import version_of
 
 _LOWEST_HALF_PEAK = 2**14  # of the codes of a block of fp16
+
+
+def code_keys(state: Mapping[str, Any], storage: Storage) -> list[str]:
+    """Of the codes whose version counters only a user's edits raise."""
+    codes = {form.key: state.get(form.key) for form in storage.moments if form.scaled}
+    return [
+        key for key, t in codes.items() if isinstance(t, Tensor) and t.device.type != "xla" and not t.is_inference()
+    ]
+
+
+class CodeVersions:
+    def __init__(self) -> None:
+        self._versions = WeakTensorKeyDictionary()
+
+    def note(self, state: State, storage: Storage) -> None:
+        """Call after writing codes with torch ops."""
+        for key in code_keys(state, storage):
+            self._versions[state[key]] = version_of(state[key])
+
+    def warn_of_edits(self, state: State, storage: Storage, describe: Callable[[], str]) -> None:
+        """Zeros mean the same in every format, so a tensor that was cleared whole is no cause."""
+        edited = []
+        for form in storage.moments:
+            value = state.get(form.key)
+            if form.key in code_keys(state, storage) and form.scale_key in state and _holds_data(value):
+                in_place = self._versions.get(value, version_of(value)) != version_of(value)
+                if (in_place or value.dtype != form.dtype) and _is_varied(local_part(value)):
+                    edited.append(form)
+        if edited:
+            warn_once(
+                f"The {edited[0].name} codes of {' and '.join(repr(form.key) for form in edited)} were edited in the "
+                f"state of {describe()}. Codes are not values, so that may not have done what you meant. Read a "
+                "moment with optimizer.get_moment(), and write it with optimizer.set_moment()."
+            )
+        self.note(state, storage)
+
+
+def _is_varied(values: Tensor) -> bool:
+    return values.numel() > 0 and bool(values.amin() != values.amax())
 
 
 def understood(state: Mapping[str, Any], param: Tensor, storage: Storage) -> State:
@@ -34,8 +76,12 @@ def understood(state: Mapping[str, Any], param: Tensor, storage: Storage) -> Sta
 
 
 def _holds_floats(value: Any) -> bool:
+    return _holds_data(value) and value.is_floating_point()
+
+
+def _holds_data(value: Any) -> bool:
     dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta
-    return dense and value.is_floating_point() and not is_released(local_part(value))
+    return dense and not is_released(local_part(value))
 
 
 def _format_of_codes(
@@ -66,6 +112,6 @@ def _survives(values: Tensor, dtype: torch.dtype) -> bool:
 
 def _arithmetic_on_codes(form: MomentFormat) -> StateError:
     return StateError(
-        f"has {form.key!r} as {form.name} codes that were taken for its values and changed. Compute with the values "
-        "that export_state_dict() gives, and put the result in their place"
+        f"has {form.key!r} as {form.name} codes that were taken for its values and changed. Read the values with "
+        "get_moment() or export_state_dict(), and write them with set_moment()"
     )

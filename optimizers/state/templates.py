@@ -25,7 +25,7 @@ def remember(optimizer: Optimizer, state_dict: Mapping[str, Any], key: str) -> N
 
 def was_filled_in(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> bool:
     """Whether this is the optimizer's own last state dict, with values that a loader has put in."""
-    arrived = set(map(id, state_dict["param_groups"]))
+    arrived = set(map(id, state_dict.get("param_groups", ()))) if isinstance(state_dict, Mapping) else set()
     return any(id(group) in arrived and group.get(key) is not own for group, key, own in _handed_out.get(optimizer, ()))
 
 

@@ -28,6 +28,7 @@ from halfstep.optimizers import (
     register_optimizer,
 )
 from halfstep.optimizers.common.contract import check_optimizer
+from halfstep.optimizers.state.low_bits import free_low_bits
 from halfstep.plugins import load_plugins
 from halfstep.scalers import LossScaler, MasterWeights, ScalerConfig, build_scaler, register_scaler
 from halfstep.training.schedules import Schedule, ScheduleConfig, register_lr_scheduler
@@ -66,6 +67,7 @@ __all__ = [
     "check_optimizer",
     "flat_collective",
     "flatten",
+    "free_low_bits",
     "full_precision_state_dict",
     "load_full_precision",
     "load_plugins",

@@ -10,6 +10,7 @@ from typing import Any
 
 # Each released module, and where its contents are now. Both are under `halfstep`.
 MOVED = {
+    "integrations.low_bits": "optimizers.state.low_bits",
     "ops.abi": "ops.kernels.abi",
     "ops.fingerprint": "ops.tensors.fingerprint",
     "ops.guard": "ops.kernels.self_check",
@@ -19,6 +20,7 @@ MOVED = {
     "ops.memory": "ops.tensors.memory",
     "ops.plan": "ops.step.plan",
     "ops.sharding": "ops.tensors.sharding",
+    "ops.step.watch": "optimizers.engine.watch",
     "ops.tables": "ops.kernels.tables",
     "ops.target": "ops.step.slot",
     "ops.update": "ops.kernels.update",
@@ -32,7 +34,12 @@ MOVED = {
     "optimizers.naming": "optimizers.common.naming",
     "optimizers.options": "optimizers.common.options",
     "optimizers.parameters": "optimizers.common.parameters",
-    "optimizers.planner": "optimizers.common.planner",
+    "optimizers.planner": "optimizers.engine.planner",
+    "optimizers.common.planner": "optimizers.engine.planner",
+    "optimizers.muon.roles": "optimizers.common.layers",
+    "optimizers.state.export": "optimizers.state.moments",
+    "optimizers.state.hooks": "optimizers.state.loading",
+    "optimizers.state.settle": "optimizers.state.store",
     "optimizers.saved_state": "optimizers.state.saved",
     "scalers.any_optimizer": "optimizers.common.any_optimizer",
     "scalers.group_options": "optimizers.master_weights.group_options",

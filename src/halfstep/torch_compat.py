@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["TorchDispatchMode", "tree_map_only"]
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -51,6 +51,27 @@ def current_backward() -> int | None:
 def after_backward(callback: Callable[[], None]) -> None:
     """Calls it when the current backward pass ends. If that fails, the callback is dropped instead."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_recomputing() -> bool:
+    """Whether activation checkpointing is running a forward pass again."""
+    if (node := torch._C._current_autograd_node()) is None:
+        return False
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return "Checkpoint" in node.name() or (hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint")
+
+
+def without_overrides(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls it as if no argument's class had a `__torch_function__`."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
+
+
+def remove_accumulation_hook(param: Tensor, hook: Callable[[Tensor], None]) -> None:
+    """For a hook of `register_post_accumulate_grad_hook` whose handle nobody has kept."""
+    hooks = param._post_accumulate_grad_hooks or {}
+    for key in [key for key, other in hooks.items() if other is hook]:
+        del hooks[key]
 
 
 def optimizer_hooks(

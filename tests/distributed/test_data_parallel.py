@@ -134,9 +134,9 @@ def test_zero_redundancy_refuses_a_norm_over_one_share():
     params = list(nn.Linear(2, 2).parameters())  # the third rank's share is empty
     for rule, options in (halfstep.LAMB, {}), (halfstep.AdamW, {"max_grad_norm": 1.0}):
         with pytest.raises(halfstep.ConfigError, match="clip_grad_norm_"):
-            ZeroRedundancyOptimizer(params, rule, **options)
+            ZeroRedundancyOptimizer(params, rule, **options).step()
     with pytest.raises(halfstep.ConfigError, match="past MasterWeights"):
-        ZeroRedundancyOptimizer(params, halfstep.MasterWeights, make_optimizer=torch.optim.SGD)
+        ZeroRedundancyOptimizer(params, halfstep.MasterWeights, make_optimizer=torch.optim.SGD).step()
     optimizer = ZeroRedundancyOptimizer(params, halfstep.AdamW)
     with pytest.raises(halfstep.ConfigError, match="scale"):
         optimizer.step(scale=2.0)

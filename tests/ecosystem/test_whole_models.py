@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import halfstep
-from halfstep.integrations import low_bits
+from halfstep.optimizers.state import low_bits
 
 OPTIMIZERS = {
     "AdamW": lambda groups, lr: halfstep.AdamW(groups, lr=lr, backend="fused"),
@@ -69,7 +69,7 @@ def test_every_bit_survives_the_cast_and_steps_at_lr_zero(kind, dtype):
         step(model, optimizer)
     assert saved["head.weight"] is saved["embed.weight"] and model.head.weight is model.embed.weight
     assert torch.equal(optimizer.full_precision(model.embed.weight), Net().embed.weight)
-    assert low_bits.kept_bits().keys() & set(map(id, model.parameters())) == set(map(id, model.frozen.parameters()))
+    assert_same(halfstep.full_precision_state_dict(model), Net().state_dict())
 
 
 def test_small_steps_show_in_the_saved_copy():
@@ -138,16 +138,16 @@ def test_a_weight_that_thaws_later_brings_its_bits():
 
 def test_kept_bits_hold_no_memory_longer_than_needed():
     models = [halfstep.cast_model(nn.Linear(4, 4)) for _ in range(2)]
-    extras = [weakref.ref(low_bits.kept_bits()[id(model.weight)].extra) for model in models]
+    extras = [weakref.ref(low_bits.record_of(model.weight).tensor) for model in models]
     assert extras[0]().nbytes == 2 * 16
-    torch.optim.SGD(models[0].parameters()).step()
+    halfstep.free_low_bits(models[0])
     del models[1]
     gc.collect()
     assert [extra() for extra in extras] == [None, None]
     exact, unwanted = nn.Linear(4, 4).bfloat16().float(), nn.Linear(4, 4)
     halfstep.cast_model(exact)
     halfstep.cast_model(unwanted, keep_low_bits=False)
-    assert not {id(exact.weight), id(unwanted.weight)} & low_bits.kept_bits().keys()
+    assert not low_bits.are_kept(exact.weight) and not low_bits.are_kept(unwanted.weight)
 
 
 def test_casts_can_be_repeated_and_undone(monkeypatch):

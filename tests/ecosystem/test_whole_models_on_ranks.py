@@ -46,7 +46,7 @@ def test_replicas_keep_every_bit():
     model = nn.parallel.DistributedDataParallel(halfstep.cast_model(network(seed=dist.get_rank())))
     if dist.get_rank():
         with pytest.warns(RuntimeWarning, match="same seed on every rank"):
-            halfstep.AdamW(model.parameters()).step()
+            halfstep.load_full_precision(model, halfstep.AdamW(model.parameters()))
 
 
 @on_ranks(2)

@@ -51,7 +51,7 @@ def test_each_loads_as_the_other_even_before_the_weights(saved_as, loaded_as, ba
         torch.testing.assert_close(average_of(loader), average_of(source), rtol=0, atol=1e-4)
         take_steps(source, [seed]), take_steps(loader, [seed])
     (state,) = loader.state.values()
-    assert {"ema_weight", "ema_offset"} & state.keys() == {"ema_weight" if loaded_as == "fp32" else "ema_offset"}
+    assert state["ema_offset"].dtype == (torch.float32 if loaded_as == "fp32" else torch.float16)
 
 
 def test_groups_of_one_rule_may_differ_in_their_averages(backend):

@@ -74,7 +74,7 @@ def test_the_average_stands_still_on_a_skip_and_leaving_it_restores_every_bit(dt
     with pytest.raises(KeyError), optimizer.averaged_weights():
         held = torch.cat([param.detach().cpu().flatten() for param in params_of(optimizer)])
         assert torch.equal(held, average.to(dtype)) and torch.equal(values(optimizer, True), average)
-        assert torch.equal(values(optimizer), values(plain))
+        assert torch.equal(values(optimizer), average)
         raise KeyError
     assert snapshot(optimizer) == before
 

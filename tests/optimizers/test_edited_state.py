@@ -59,7 +59,10 @@ def test_cleared_state_is_freed_and_starts_again(mode, backend):
     optimizer = halfstep.AdamW([param], backend=backend.option, **options)
     take_steps(optimizer, [1, 2])
     held = [weakref.ref(tensor.untyped_storage()) for tensor in optimizer.state[param].values()]
+    exact = optimizer.full_precision(param)
     optimizer.state.clear()
+    assert torch.equal(optimizer.full_precision(param), exact)
+    halfstep.free_low_bits([param])
     gc.collect()
     assert not any(storage() for storage in held)
     take_steps(optimizer, [3])

@@ -191,9 +191,10 @@ def test_what_needs_dot_grad_is_refused(mode):
     model = Tied()
     optimizer = halfstep.AdamW(model.parameters(), gradients=mode)
     theirs = torch.amp.GradScaler("cpu")
-    theirs.scale(model(torch.arange(20))).backward()
     with pytest.raises(halfstep.ConfigError, match=r"GradScaler.*build_scaler"):
+        theirs.scale(model(torch.arange(20))).backward()
         theirs.step(optimizer)
+    assert all(map(torch.equal, model.parameters(), Tied().parameters()))
     with pytest.raises(halfstep.ConfigError, match="max_grad_norm"):
         halfstep.build_scaler("static").unscale_(optimizer)
     with pytest.raises(halfstep.ConfigError, match="GradReducer finds no gradients"):
@@ -310,7 +311,7 @@ def test_fp32_sums_512_gradients_exactly(backend):
     optimizer.step(scale=512.0)
     assert optimizer.last_step.grad_norm.item() == pytest.approx(0.69921875 * math.sqrt(5), rel=1e-6)
     optimizer.gradients = "native"
-    assert param.grad.dtype == param.grad_dtype == torch.bfloat16
+    assert param.grad.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(

@@ -198,7 +198,7 @@ def test_loading_shares_no_memory():
         (lambda s: s["state"][0].pop("exp_avg_block_scale"), "dropped a part"),
         (lambda s: s["state"][0].update(exp_avg=s["state"][0]["exp_avg"].float()), "has cast it"),
         (lambda s: s["state"][1].update(step=-1), "expected a count"),
-        (lambda s: s["param_groups"][0].update(format_version=2), "format version 2.*Upgrade"),
+        (lambda s: s["param_groups"][0].update(format_version=3), "format version 3.*Upgrade"),
         (lambda s: s["param_groups"][0].update(lr=float("nan")), "lr must be"),
         (lambda s: s["param_groups"][0]["params"].pop(), r"\[1\] parameters.*\[2\]"),
         (lambda s: s["state"].update({"1": s["state"].pop(1)}), "entry '1', which none of its groups lists"),

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.errors import ConfigError
-from halfstep.integrations import low_bits
 from halfstep.integrations.casting import cast_model
 from halfstep.integrations.full_precision import load_full_precision
 from halfstep.ops.tensors.sharding import local_part
+from halfstep.optimizers.state.low_bits import free_low_bits
 from halfstep.training import ranks
 from halfstep.training.model.devices import require_room
 from halfstep.training.ranks.strategies import Strategy
@@ -66,7 +66,7 @@ def tied_names(model: nn.Module) -> dict[str, str]:
 
 def forget_low_bits(model: nn.Module) -> None:
     """Frees the low bits that no optimizer has taken, such as a frozen weight's."""
-    low_bits.keep(model, dict.fromkeys(map(id, model.parameters())))
+    free_low_bits(model)
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -1,0 +1,58 @@
+"""The memory that an optimizer will take, worked out from its formats."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from halfstep.ops.tensors.sharding import local_part
+from halfstep.optimizers.state.placement import offloaded_keys, offloads
+from halfstep.optimizers.state.store import StateStore
+
+
+class MemoryUse(NamedTuple):
+    """Bytes on this rank, once every trainable parameter has been stepped. All but `host` are on the device.
+
+    Attributes:
+        elements: The number of trained elements.
+        weights: The trained weights themselves.
+        gradients: Gradients that last until the step.
+        state: Moments, low bits and the average.
+        host: State and 8-bit gradients that are offloaded.
+        bucket: Gradients that backward collects before it passes them on, besides the last to arrive.
+        staging: The area that offloaded state passes through.
+        scratch: The most that an update allocates for a moment.
+    """
+
+    elements: int
+    weights: int
+    gradients: int
+    state: int
+    host: int
+    bucket: int = 0
+    staging: int = 0
+    scratch: int = 0
+
+    @property
+    def device(self) -> int:
+        """What lasts on the device."""
+        return self.weights + self.gradients + self.state
+
+
+def lasting_memory(
+    store: StateStore, gradient_bytes: Callable[[Tensor], int], offloads_gradients: bool, on_gpu: bool
+) -> MemoryUse:
+    elements = weights = gradients = state = host = 0
+    for _, param, _, recipe in store.trained():
+        local, storage, offloaded = local_part(param), recipe.storage_for(param), offloads(param, recipe, on_gpu)
+        sizes = {key: math.prod(shape) * dtype.itemsize for key, (shape, dtype) in storage.tensors(local.shape).items()}
+        moved = sum(sizes[key] for key in offloaded_keys(storage)) if offloaded else 0
+        gradient = gradient_bytes(param)
+        moved_gradient = gradient if offloaded and offloads_gradients else 0
+        elements, weights = elements + local.numel(), weights + local.nbytes
+        gradients, state = gradients + gradient - moved_gradient, state + sum(sizes.values()) - moved
+        host += moved + moved_gradient
+    return MemoryUse(elements, weights, gradients, state, host)

@@ -1,0 +1,58 @@
+"""Activation checkpointing runs part of the forward pass again, with whatever the weights are by then.
+
+torch checks no version there. So while a backward pass runs, each weight that it has updated is of a class that
+refuses to be read by a recomputation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from halfstep.torch_compat import is_recomputing, tree_leaves, without_overrides
+
+
+class UpdatedWeights:
+    """Those of one step. `kind` is a `guarded_class`."""
+
+    def __init__(self, kind: type[Parameter]) -> None:
+        self._kind = kind
+        self._params: list[Tensor] = []
+        self._guarded = 0
+
+    def add(self, params: Iterable[Tensor]) -> None:
+        self._params += [param for param in params if type(param) is Parameter]
+
+    def guard(self) -> None:
+        for param in self._params[self._guarded :]:
+            param.__class__ = self._kind
+        self._guarded = len(self._params)
+
+    def unguard(self) -> None:
+        for param in self._params[: self._guarded]:
+            param.__class__ = Parameter
+        self._guarded = 0
+
+    __del__ = unguard
+
+
+def guarded_class(describe: Callable[[Tensor], str]) -> type[Parameter]:
+    """`describe` names a parameter."""
+
+    class UpdatedParameter(Parameter):
+        @classmethod
+        def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = without_overrides(function, args, kwargs or {})
+            if is_recomputing() and any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+                param = next(leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls)
+                raise RuntimeError(
+                    f"A checkpointed block reads the {describe(param)} after backward has updated it, and would "
+                    "recompute a wrong or second gradient. Use gradients='int8', or leave that block out of "
+                    "checkpointing. For a weight that checkpointed blocks share, pass use_reentrant=False."
+                )
+            return result
+
+    return UpdatedParameter
