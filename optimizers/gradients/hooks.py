@@ -165,7 +165,8 @@ class HookedGradients(GradientMode, Generic[Step]):
                 return
             step, backward = self.open, current_backward()
             if step is None or step.backward != backward:
-                self.attach()
+                if step is None or self.accumulates:
+                    self.attach()
                 if id(param) not in self._places:
                     return
                 self._check_capture()

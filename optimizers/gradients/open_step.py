@@ -36,17 +36,12 @@ class OpenStep:
             self._endings[backward] = _at_the_end(lambda: self._leave(backward))
         self.backward = backward
 
-    def between_passes(self) -> None:
-        """Called when a backward pass has ended."""
-
     def close(self) -> None:
         """Called once, when the step is finished or abandoned."""
 
     def _leave(self, backward: int) -> None:
         del self._endings[backward]
         self.backward = -1
-        if not self._endings:
-            self.between_passes()
 
 
 def _at_the_end(callback: Callable[[], None]) -> weakref.ref[Callable[[], None]]:

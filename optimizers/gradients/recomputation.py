@@ -1,7 +1,7 @@
 """Activation checkpointing runs part of the forward pass again, with whatever the weights are by then.
 
-torch checks no version there. So while a backward pass runs, each weight that it has updated is of a class that
-refuses to be read by a recomputation.
+torch checks no version there. So until `step()`, each weight that backward has updated is of a class that refuses
+to be read by a recomputation.
 """
 
 from __future__ import annotations
@@ -21,20 +21,17 @@ class UpdatedWeights:
     def __init__(self, kind: type[Parameter]) -> None:
         self._kind = kind
         self._params: list[Tensor] = []
-        self._guarded = 0
 
-    def add(self, params: Iterable[Tensor]) -> None:
-        self._params += [param for param in params if type(param) is Parameter]
-
-    def guard(self) -> None:
-        for param in self._params[self._guarded :]:
-            param.__class__ = self._kind
-        self._guarded = len(self._params)
+    def guard(self, params: Iterable[Tensor]) -> None:
+        for param in params:
+            if type(param) is Parameter:
+                self._params.append(param)
+                param.__class__ = self._kind
 
     def unguard(self) -> None:
-        for param in self._params[: self._guarded]:
+        for param in self._params:
             param.__class__ = Parameter
-        self._guarded = 0
+        self._params.clear()
 
     __del__ = unguard
 
@@ -54,5 +51,10 @@ def guarded_class(describe: Callable[[Tensor], str]) -> type[Parameter]:
                     "checkpointing. For a weight that checkpointed blocks share, pass use_reentrant=False."
                 )
             return result
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+            copy = super().__deepcopy__(memo)
+            copy.__class__ = Parameter
+            return copy
 
     return UpdatedParameter

@@ -34,10 +34,8 @@ class _ReleasedStep(OpenStep):
         self.shares: Shares | None = None
         self.applied: set[int] = set()  # positions
 
-    def between_passes(self) -> None:
+    def close(self) -> None:
         self.updated.unguard()
-
-    close = between_passes
 
 
 class ReleasedGradients(HookedGradients[_ReleasedStep]):
@@ -87,7 +85,6 @@ class ReleasedGradients(HookedGradients[_ReleasedStep]):
                 "With gradients='release', the backward passes of one step must all be scaled by the same scaler, or "
                 "by none. After a batch that failed or was dropped, call step() to finish it."
             )
-        step.updated.guard()
 
     def arrive(self, step: _ReleasedStep, param: Tensor, position: int) -> None:
         if position in step.applied or any(id(param) in bucket.grads for bucket in step.buckets.values()):
@@ -103,14 +100,14 @@ class ReleasedGradients(HookedGradients[_ReleasedStep]):
         finally:
             step.applied |= positions - grads.keys()
         if step.backward != -1:
-            step.updated.add(selection.params)
-            step.updated.guard()
+            step.updated.guard(selection.params)
 
     def step(self, scale: float | Tensor | None) -> Outcome:
         self.store.refuse_while_averaged()
         with self.lock:
+            if self.open is not None:
+                self.open.updated.unguard()
             step = self.resume(scale)
-            step.updated.unguard()
             step.backward = -1
             try:
                 self._check_unchanged(step)

@@ -95,8 +95,11 @@ class StateStore:
 
     @property
     def device(self) -> torch.device:
-        params = (param for group in self.groups for param in group["params"] if not is_lazy(param))
-        return next((local_part(param).device for param in params), torch.device("cpu"))
+        for group in self.groups:
+            for param in group["params"]:
+                if not is_lazy(param):
+                    return local_part(param).device
+        return torch.device("cpu")
 
     def describe(self, position: int) -> str:
         return describe_parameter(self.groups, position)
