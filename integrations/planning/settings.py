@@ -1,0 +1,101 @@
+"""The settings worth choosing between, and what each needs by the optimizer's own account."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from halfstep.errors import ConfigError
+from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, Muon, build_optimizer
+from halfstep.optimizers.engine.accounting import MemoryUse
+
+_INT8 = {"moments": "int8", "weights": "split8"}
+_INT4 = {"moments": "int4", "weights": "split8"}
+_FACTORED = {"moments": "int4", "second_moment": "factored", "weights": "split4"}
+_FREED = {"gradients": "release"}  # becomes "int8" where batches are accumulated
+# From the most exact down. Offloading comes last, because it is the only one that costs time.
+_LADDER: list[dict[str, Any]] = [
+    {},
+    {"moments": "fp16"},
+    _INT8,
+    _INT8 | _FREED,
+    _INT4 | _FREED,
+    _FACTORED | _FREED,
+    {"offload": True},
+    {"offload": True} | _FREED,
+    _INT8 | {"offload": True} | _FREED,
+]
+_GIVES_UP = {
+    ("moments", "fp16"): "almost nothing",
+    ("moments", "int8"): "8-bit moments",
+    ("moments", "int4"): "4-bit moments",
+    ("second_moment", "factored"): "not exactly Adam",
+    ("weights", "split8"): "24-bit weights",
+    ("weights", "split4"): "20-bit weights",
+    ("gradients", "int8"): "8-bit sums",
+    ("gradients", "release"): "clipping by tensor",
+    ("offload", True): "slower steps",
+}
+# An option is left out if this value of it would save nothing, as for an optimizer without moments.
+_PROBES = {"moments": "bf16", "second_moment": "factored"}
+
+
+class Setting(NamedTuple):
+    options: dict[str, Any]
+    gives_up: str
+    use: MemoryUse
+
+
+def settings_for(model: nn.Module, optimizer: str, accumulate: bool, fixed: Mapping[str, Any]) -> list[Setting]:
+    """`model` is on the meta device. Every setting has the `fixed` options."""
+    entry = OPTIMIZERS[optimizer]
+    if not issubclass(entry.cls, FusedOptimizer):
+        raise ConfigError(f"Only a fused optimizer can be planned for, and {optimizer!r} is not one.")
+    if accumulate and fixed.get("gradients") == "release":
+        raise ConfigError("gradients='release' cannot accumulate batches. Use gradients='int8'.")
+
+    def use_of(options: Mapping[str, Any]) -> MemoryUse:
+        built: Any = build_optimizer(optimizer, model if issubclass(entry.cls, Muon) else model.parameters(), **options)
+        use, built.gradients = built.memory_use(on_gpu=True), "native"  # which leaves the parameters as they were
+        return use
+
+    plain = use_of(fixed)
+    known = {field.name for field in dataclasses.fields(entry.dataclass)}
+    for name in known & _PROBES.keys() - fixed.keys():
+        if _accepted(use_of, {**fixed, name: _PROBES[name]}) in (plain, None):
+            known.remove(name)
+    if not any(param.dtype == torch.bfloat16 for param in model.parameters()):
+        known.discard("weights")  # the split formats need bf16
+
+    settings: list[Setting] = []
+    for rung in _rungs(accumulate):
+        options = {**{name: value for name, value in rung.items() if name in known}, **fixed}
+        if all(options != setting.options for setting in settings) and (use := _accepted(use_of, options)):
+            settings.append(Setting(options, _gives_up(options, accumulate), use))
+    return settings
+
+
+def _rungs(accumulate: bool) -> Iterator[dict[str, Any]]:
+    if accumulate:
+        yield {"gradients": "fp32"}
+    for rung in _LADDER:
+        yield rung | {"gradients": "int8"} if accumulate and "gradients" in rung else rung
+
+
+def _accepted(use_of: Callable[[Mapping[str, Any]], MemoryUse], options: Mapping[str, Any]) -> MemoryUse | None:
+    """None where a fixed option, or this version of torch, rules the setting out."""
+    try:
+        return use_of(options)
+    except ConfigError:
+        return None
+
+
+def _gives_up(options: Mapping[str, Any], accumulate: bool) -> str:
+    costs = [text for (name, value), text in _GIVES_UP.items() if options.get(name) == value]
+    if accumulate and options.get("gradients", "native") == "native":
+        costs = [*(cost for cost in costs if cost != _GIVES_UP["moments", "fp16"]), "16-bit sums"]
+    return ", ".join(costs) or "nothing"

@@ -1,0 +1,92 @@
+"""Runs forward and backward on fake tensors, and records the memory that they hold from gradient to gradient."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from halfstep import torch_compat
+
+Loss = Callable[[Any], Tensor]
+
+
+class Stretch(NamedTuple):
+    """The time until the next parameter's gradient is complete."""
+
+    peak: int  # of everything but the weights and the earlier gradients
+    last: int  # what of that is left at the end, with the gradient
+    gradient: int
+
+
+def empty_copy(model: nn.Module, device: torch.device | str) -> nn.Module:
+    """Tied weights stay tied. On the meta device, or under a fake mode, it allocates nothing."""
+    replacements: dict[int, Any] = {}
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+        is_parameter = isinstance(tensor, nn.Parameter)
+        replacements[id(tensor)] = nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+    return copy.deepcopy(model, replacements)
+
+
+def without_activations(model: nn.Module) -> list[Stretch]:
+    """Gradients usually arrive from the last parameter to the first. A tied weight's is the sum of two others."""
+    uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False) if param.requires_grad)
+    early = sum(param.nbytes for param, count in uses.items() if count > 1)
+    return [
+        Stretch(early + param.nbytes * min(count, 2), early + param.nbytes, param.nbytes)
+        for param, count in reversed(uses.items())
+    ]
+
+
+def trace(model: nn.Module, loss: Loss, device: torch.device) -> list[Stretch]:
+    """Raises whatever the model raises, as it does if its shapes or branches depend on the values of tensors."""
+    with torch_compat.fake_tensor_mode(), torch.enable_grad():
+        fake = empty_copy(model, device)
+        with _Recorder(fake) as recorder:
+            loss(fake).backward()
+    return recorder.stretches
+
+
+class _Recorder(torch_compat.TorchDispatchMode):
+    """Shows each result to torch's tracker. As a mode itself, that takes minutes over a large model's modules."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.stretches: list[Stretch] = []
+        self._tracker = torch_compat.memory_tracker_class()()
+        self._tracker.track_external(*model.parameters(), *model.buffers())
+        self._weights, self._peak = self._total(), 0
+        for param in model.parameters():
+            if param.requires_grad:
+                param.register_post_accumulate_grad_hook(self._take_gradient)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        tensors = [
+            each for each in (result if isinstance(result, (tuple, list)) else [result]) if torch.is_tensor(each)
+        ]
+        if tensors and not func.is_view:
+            self._tracker.track_external(*tensors)
+            self._peak = max(self._peak, self._total() + _workspace(func, args))
+        return result
+
+    def _total(self) -> int:
+        return sum(device["Total"] for device in self._tracker.get_tracker_snapshot().values())
+
+    def _take_gradient(self, param: Tensor) -> None:
+        now = self._total()
+        self.stretches.append(Stretch(max(self._peak, now) - self._weights, now - self._weights, param.nbytes))
+        param.grad, self._peak = None, 0
+
+
+def _workspace(operator: Any, arguments: Any) -> int:
+    """Fake tensors cannot show that cuDNN and oneDNN copy a convolution's operands into a layout of their own."""
+    if operator.overloadpacket not in (torch.ops.aten.convolution, torch.ops.aten.convolution_backward):
+        return 0
+    return sum(operand.nbytes for operand in arguments if isinstance(operand, Tensor))
