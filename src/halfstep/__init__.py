@@ -9,6 +9,7 @@ from halfstep.errors import ConfigError
 from halfstep.integrations.casting import cast_model
 from halfstep.integrations.full_precision import full_precision_state_dict, load_full_precision
 from halfstep.integrations.groups import parameter_groups
+from halfstep.integrations.planning import plan_memory
 from halfstep.ops.errors import KernelError
 from halfstep.ops.rule import Moment, Rule
 from halfstep.ops.step.result import StepResult
@@ -72,6 +73,7 @@ __all__ = [
     "load_full_precision",
     "load_plugins",
     "parameter_groups",
+    "plan_memory",
     "read_text",
     "register_16bit_hook",
     "register_lr_scheduler",
