@@ -66,7 +66,7 @@ class Line(halfstep.Task):
 
 @dataclass
 class MishapConfig(ByteLMConfig):
-    mishap: str = "nan"  # or "raise", "refuse", "memory", or the names of signals
+    mishap: str = "nan"  # or "spike", "raise", "refuse", "memory", or the names of signals
     at: tuple[int, ...] = ()
     rank: int = 0
 
@@ -87,6 +87,8 @@ class Mishap(ByteLM):
             return loss
         if self.mishap == "nan":
             return loss * torch.nan
+        if self.mishap == "spike":
+            return loss + 100 * next(p for name, p in model.named_parameters() if name == "norm.bias").sum()
         if self.mishap == "raise":
             raise RuntimeError("a bug in the task")
         if self.mishap == "refuse":

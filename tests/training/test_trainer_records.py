@@ -3,7 +3,7 @@
 import pytest
 import torch
 import yaml
-from trainer_runs import Results
+from trainer_runs import Results, mishap
 
 from halfstep.training import ranks
 from halfstep.training.records.metrics_file import drop_rows_after
@@ -115,3 +115,10 @@ def test_the_process_group_uses_nccl_only_where_it_exists_and_outlives_an_error(
     with pytest.raises(RuntimeError), ranks.process_group():
         raise RuntimeError
     assert calls == [backend, "destroyed", backend]
+
+
+def test_the_log_names_the_tensors_behind_a_spike_and_a_skipped_step(train):
+    spiked = train(*mishap("spike", 7), "optimization.max_update=9")
+    (line,) = [line for line in spiked.out.splitlines() if "rose most" in line]
+    assert line.startswith("Step 7 had a gradient norm of 566,") and "rose most: norm.bias (" in line
+    assert "Step 2 was skipped. The norms that rose most: " in train(*mishap("nan", 2)).out

@@ -23,7 +23,7 @@ def validate(run: Assembly) -> dict[str, float]:
         )
         raise ranks.on_every_rank(FloatingPointError(message))
     if state.updater.adapter.averaged_groups():
-        with state.updater.adapter.averaged_weights():
+        with state.updater.adapter.averaged_weights(state.model):
             losses["valid_loss_averaged"] = _mean_loss(run)
     state.progress.valid_loss, state.valid_loss_averaged = losses["valid_loss"], losses.get("valid_loss_averaged")
     return losses

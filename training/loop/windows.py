@@ -19,6 +19,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halfstep.integrations.spikes import SpikeWatcher
+from halfstep.optimizers import FusedOptimizer
 from halfstep.training import ranks
 from halfstep.training.loop.assembly import Assembly, global_batch
 from halfstep.training.loop.signals import StopRequest
@@ -52,6 +54,8 @@ class Loop:
         self._checkpoint = checkpoint
         self._stop = stop
         self._step_times_ms: list[float] = []
+        optimizer = run.state.updater.optimizer
+        self._spikes = SpikeWatcher(run.state.model, optimizer) if isinstance(optimizer, FusedOptimizer) else None
 
     def train(self) -> None:
         """Runs to the last update, or to a stop request. Raises `FloatingPointError` if the run diverges."""
@@ -70,6 +74,8 @@ class Loop:
                 failure = str(error)
             with ranks.failing_together():
                 self._metrics.write(rows, progress.updates)
+            for report in self._spikes.reports() if self._spikes else ():
+                log.info("%s", report)
             if failure is not None:
                 raise ranks.on_every_rank(FloatingPointError(failure))
             if "valid_loss" in rows[-1]:
@@ -113,6 +119,8 @@ class Loop:
             # On XLA, a step that differs from the others would be compiled anew.
             measures_underflow = len(pending) == length - 1 or self._run.device.type == "xla"
             pending.append(self._step(rates, measures_underflow and self._run.precision.arithmetic == torch.float16))
+            if self._spikes:
+                self._spikes.observe(self._state.progress.steps + len(pending))
             try:
                 self._state.updater.scaler.update()
             except FloatingPointError as error:

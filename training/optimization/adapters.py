@@ -49,7 +49,7 @@ class OptimizerAdapter(Protocol):
         """The parameter groups whose weights have a moving average."""
         return []
 
-    def averaged_weights(self) -> AbstractContextManager[None]:
+    def averaged_weights(self, model: nn.Module) -> AbstractContextManager[None]:
         """A context in which the model holds its moving averages."""
         return nullcontext()
 
@@ -83,8 +83,8 @@ class FusedAdapter(OptimizerAdapter):
     def averaged_groups(self) -> list[dict[str, Any]]:
         return [group for group in self.optimizer.param_groups if keeps_average(group, self.optimizer.rule(group))]
 
-    def averaged_weights(self) -> AbstractContextManager[None]:
-        return self.optimizer.averaged_weights()
+    def averaged_weights(self, model: nn.Module) -> AbstractContextManager[None]:
+        return self.optimizer.averaged_weights(model)
 
 
 class MastersAdapter(OptimizerAdapter):
