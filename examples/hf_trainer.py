@@ -83,7 +83,8 @@ def main() -> None:
     trainer.train(resume_from_checkpoint=last_whole_checkpoint(options.output))
     trainer.save_model()
 
-    optimizer = trainer.optimizer.optimizer
+    optimizer = halfstep.unwrap_optimizer(trainer.optimizer)
+    optimizer.gradients = "release"  # as during training; train() has turned it off
     print(f"Saved {options.output}. {optimizer.backend} backend, {optimizer.bytes_per_param():.3f} bytes a parameter.")
 
 

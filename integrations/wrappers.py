@@ -30,14 +30,20 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
 
 
-def plain_optimizer(optimizer: Any) -> Any:
-    """MasterWeights stays: it has an `optimizer` too, but the low bits are its own."""
+def unwrap_optimizer(optimizer: Any) -> Any:
+    """The optimizer inside Accelerate's or Lightning's wrapper, where `last_step` and `averaged_weights` are.
+
+    Any other optimizer is returned as it is.
+    """
     members = getattr(optimizer, "__dict__", {})
     if "_optimizer" in members:  # Lightning's wrappers, which also inherit from the class that they wrap
-        return plain_optimizer(members["_optimizer"])
-    if "optimizer" in members and not holds_low_bits(optimizer):  # Accelerate's
-        return plain_optimizer(members["optimizer"])
+        return unwrap_optimizer(members["_optimizer"])
+    if "optimizer" in members and not holds_low_bits(optimizer):  # Accelerate's, and not MasterWeights
+        return unwrap_optimizer(members["optimizer"])
     return optimizer
+
+
+plain_optimizer = unwrap_optimizer  # its name beside plain_model and plain_name
 
 
 def holds_low_bits(optimizer: Any) -> bool:

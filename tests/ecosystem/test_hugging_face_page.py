@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import halfstep
+from ecosystem import library_jobs as jobs
 from ecosystem import tiny_models as tiny
 from ecosystem.installs import CHECKOUT
 from ecosystem.recipes import follow
+from ecosystem.trainers import assert_ends_alike
 
 
 @pytest.fixture
@@ -68,8 +70,33 @@ def test_the_qlora_recipe(given):
 
 
 @pytest.mark.integration
-def test_the_accelerate_recipe(given):
-    assert_tuned(follow("Accelerate", **given)["weights"], given, 5e-5)
+def test_the_diffusers_recipe(given):
+    from diffusers import DDPMScheduler
+
+    unet, loader = jobs.unet(), torch.utils.data.DataLoader(torch.randn(8, 3, 8, 8), batch_size=2)
+    fused = follow("Accelerate and diffusers", unet=unet, scheduler=DDPMScheduler(), loader=loader, **given)["fused"]
+    assert fused.backend == "cpu" and fused.state[unet.conv_in.weight]["step"] == 2 and fused.last_step.grad_norm > 0
+    saved = type(unet).from_pretrained("unet").state_dict()
+    tiny.assert_same_weights(saved, halfstep.full_precision_state_dict(unet, fused, averaged=True))
+    # Two steps of 1e-4, weighted by 0.001 in the average.
+    assert 1e-7 < (saved["conv_in.weight"] - jobs.unet().conv_in.weight).abs().max() < 4e-7
+
+
+@pytest.mark.integration
+def test_in_fp32_a_unet_ends_where_it_does_with_stock_adamw():
+    from accelerate import Accelerator
+
+    ends, start = [], jobs.unet().state_dict()
+    for cls in halfstep.AdamW, torch.optim.AdamW:
+        accelerator, unet = Accelerator(cpu=True, gradient_accumulation_steps=2), jobs.unet()
+        unet, optimizer = accelerator.prepare(unet, cls(unet.parameters(), lr=3e-3, eps=1e-4))
+        for images in torch.randn(6, 2, 3, 8, 8):
+            with accelerator.accumulate(unet):
+                accelerator.backward((unet(images, 5).sample - images).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+        ends.append(unet.state_dict())
+    assert_ends_alike(*ends, start)
 
 
 def test_the_memory_of_adapters():

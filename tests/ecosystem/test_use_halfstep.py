@@ -6,36 +6,9 @@ import torch
 import halfstep
 from ecosystem import framework_runs as runs
 from ecosystem import tiny_models as tiny
+from ecosystem.trainers import full_weights, logged, make_trainer, on, use
 
 pytestmark = pytest.mark.integration
-
-
-@pytest.fixture(scope="module")
-def pretrained(tmp_path_factory):
-    return tiny.save_language_model(tmp_path_factory.mktemp("pretrained"))
-
-
-def make_trainer(model, folder, data=None, model_init=None, **arguments):
-    from transformers import Trainer, TrainingArguments
-
-    usual = {"max_steps": 4, "per_device_train_batch_size": 4, "save_steps": 2, "logging_steps": 1, "use_cpu": True}
-    arguments = TrainingArguments(folder, report_to=[], disable_tqdm=True, **{**usual, **arguments})
-    data = data or tiny.token_samples()
-    return Trainer(model, arguments, train_dataset=data, eval_dataset=data, model_init=model_init)
-
-
-def use(trainer, *arguments, **options):
-    from halfstep.integrations.hugging_face import use_halfstep
-
-    return use_halfstep(trainer, *arguments, backend="fused", **options)
-
-
-def logged(trainer, key):
-    return [entry[key] for entry in trainer.state.log_history if key in entry]
-
-
-def full_weights(trainer):
-    return halfstep.full_precision_state_dict(trainer.model, trainer.optimizer)
 
 
 @pytest.mark.parametrize("clip", [runs.CLIP, 0])
@@ -69,13 +42,14 @@ def test_an_fp32_model_comes_back_from_a_bf16_run_at_lr_zero_with_every_bit(how,
 @pytest.mark.parametrize(("gradients", "batches"), [("fp32", 2), ("int8", 2), ("release", 1)])
 @pytest.mark.parametrize("clip", [0.5, 0])
 def test_each_gradient_mode_follows_the_native_one(gradients, batches, clip, pretrained, tmp_path):
-    moved, norms = [], []
+    moved, norms, modes = [], [], []
     for mode in "native", gradients:
         trainer = make_trainer(tiny.load(pretrained), tmp_path, gradient_accumulation_steps=batches, max_grad_norm=clip)
+        trainer.add_callback(on("on_step_end", lambda _, run=trainer: modes.append(run.optimizer.optimizer.gradients)))
         use(trainer, dtype="bf16", gradients=mode).train()
         moved.append(runs.flat(full_weights(trainer).values()) - runs.flat(tiny.load(pretrained).state_dict().values()))
         norms.append(logged(trainer, "grad_norm"))
-    assert trainer.optimizer.optimizer.gradients == gradients
+    assert modes == ["native"] * 4 + [gradients] * 4
     assert norms[1] == pytest.approx(norms[0], rel=0.01) and min(norms[0]) > 0.5
     # Clipping by shares weighs the first steps differently, tensor by tensor.
     assert (moved[1] - moved[0]).norm() < (0.25 if gradients == "release" and clip else 0.05) * moved[0].norm()
@@ -104,6 +78,15 @@ def test_a_resumed_run_saves_what_the_unbroken_one_does(name, options, pretraine
     tiny.assert_same_weights(saved, full_weights(trainer))
     tiny.assert_same_weights(saved, tiny.load(tmp_path / "resumed").state_dict())
     assert not torch.equal(saved["lm_head.weight"], tiny.load(pretrained).lm_head.weight.bfloat16().float())
+
+
+@pytest.mark.parametrize("only_model", [False, True])
+def test_weights_that_transformers_renames_as_it_saves_are_loaded_again(only_model, tmp_path):
+    first = make_trainer(tiny.mixture_of_experts(), tmp_path, save_only_model=only_model)
+    use(first, dtype="bf16").train()
+    second = use(make_trainer(tiny.mixture_of_experts(), tmp_path), dtype="bf16")
+    second.train(resume_from_checkpoint=str(tmp_path / ("checkpoint-4" if only_model else "checkpoint-2")))
+    tiny.assert_same_weights(full_weights(second), full_weights(first))
 
 
 def test_muon_sees_the_layers_and_its_adamw_takes_the_trainers_settings(pretrained, tmp_path):
@@ -140,22 +123,39 @@ def test_bf16_adapters_resume_exactly_and_are_saved_in_full(pretrained, tmp_path
         tiny.assert_same_weights(result, results[0])
 
 
+@pytest.mark.parametrize("averaged", [False, True])
 @pytest.mark.parametrize("only_model", [False, True])
-def test_the_best_model_comes_back_with_its_own_low_bits(only_model, pretrained, tmp_path):
-    from transformers import TrainerCallback
-
-    class Snapshot(TrainerCallback):
-        def on_save(self, args, state, control, **_):
-            weights[state.global_step] = full_weights(trainer)
+def test_the_best_model_comes_back_with_its_own_low_bits_and_average(only_model, averaged, pretrained, tmp_path):
+    def note(state):
+        weights[state.global_step] = full_weights(trainer), full_weights(trainer, averaged=True)
 
     worst = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     settings = {"eval_strategy": "steps", "eval_steps": 2, "save_only_model": only_model, "learning_rate": 1e-3}
-    weights, trainer = {}, use(make_trainer(tiny.load(pretrained), tmp_path, **worst, **settings), dtype="bf16")
-    trainer.add_callback(Snapshot())
+    weights, trainer = {}, make_trainer(tiny.load(pretrained), tmp_path, **worst, **settings)
+    use(trainer, dtype="bf16", ema_decay=0.5, averaged=averaged).add_callback(on("on_save", note))
     trainer.train()
     trainer.save_model()
     assert trainer.state.best_global_step == 2
-    tiny.assert_same_weights(tiny.load(tmp_path).state_dict(), weights[2])
+    tiny.assert_same_weights(tiny.load(tmp_path).state_dict(), weights[2][averaged])
+    # Without the optimizer's file, the average starts again from the weights that were loaded.
+    tiny.assert_same_weights(full_weights(trainer, averaged=True), weights[2][averaged or not only_model])
+    assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
+
+
+def test_the_trainer_evaluates_and_predicts_with_the_average_and_trains_on_without_it(pretrained, tmp_path):
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "learning_rate": 1e-2, "save_strategy": "no"}
+    plain = make_trainer(tiny.load(pretrained), tmp_path, **settings)
+    use(plain, dtype="bf16", ema_decay=0.8).train()
+    ours = make_trainer(tiny.load(pretrained), tmp_path, **settings)
+    use(ours, dtype="bf16", ema_decay=0.8, averaged=True).train()
+    tiny.assert_same_weights(full_weights(ours), full_weights(plain))
+    with halfstep.unwrap_optimizer(plain.optimizer).averaged_weights(plain.model):
+        expected = plain.evaluate()["eval_loss"]
+        plain.save_model(tmp_path / "held")
+    assert logged(ours, "eval_loss")[-1] == expected != logged(plain, "eval_loss")[1]
+    assert ours.predict(ours.eval_dataset).metrics["test_loss"] == expected
+    assert ours.evaluate({"a": ours.eval_dataset, "b": ours.eval_dataset})["eval_b_loss"] == expected
+    tiny.assert_same_weights(tiny.load(tmp_path / "held").state_dict(), full_weights(plain, averaged=True))
 
 
 def test_a_stock_fp32_checkpoint_continues_in_bf16_with_every_bit_and_todays_clip(pretrained, tmp_path):
@@ -201,6 +201,14 @@ def test_16_bit_files_can_be_asked_for(pretrained, tmp_path):
         ({}, {"optimizer": torch.optim.SGD}, "fused optimizer"),
         ({"gradient_accumulation_steps": 2}, {"gradients": "release"}, "cannot accumulate"),
         ({"fp16": True}, {"gradients": "int8"}, "GradScaler"),
+        ({"auto_find_batch_size": True}, {"gradients": "release"}, "auto_find_batch_size"),
+        ({}, {"averaged": True}, "Pass ema_decay"),
+        ({}, {"keep_fp32": ["layers.0", "*.norm"]}, r"keep_fp32 has '\*.norm', which names no parameter"),
+        ({}, {"groups": {"*.norm": {"lr": 1}}}, "names no parameter"),
+        ({}, {"groups": {"*.bias": {"momnets": "int8"}}}, "Did you mean 'moments'"),
+        ({}, {"groups": {"*.bias": {"lr": -1}}}, "lr"),
+        ({}, {"groups": {"*.bias": {"gradients": "int8"}}}, "one for all parameters"),
+        ({}, {"groups": [{"params": []}]}, "maps patterns to options"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_changes(arguments, options, message, tmp_path):
@@ -210,3 +218,11 @@ def test_what_cannot_work_is_refused_before_anything_changes(arguments, options,
     assert trainer.model.layers[0].weight.dtype == torch.float32
     with pytest.raises(halfstep.ConfigError, match="already been called"):
         use(use(trainer))
+
+
+@pytest.mark.parametrize("method", ["_clip_grad_norm", "_maybe_log_save_evaluate", "_save", "_load_best_model"])
+def test_a_transformers_that_lacks_an_overridden_method_is_refused(method, tmp_path, monkeypatch):
+    trainer = make_trainer(runs.Regression(), tmp_path)
+    monkeypatch.delattr(type(trainer), method)
+    with pytest.raises(halfstep.ConfigError, match=f"needs Trainer.{method},"):
+        use(trainer)

@@ -1,0 +1,61 @@
+"""What `use_halfstep` was asked for, and the optimizer's arguments that follow from it."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+from halfstep.optimizers import FusedOptimizer
+
+
+@dataclass(frozen=True)
+class Setup:
+    trainer_class: type[Trainer]  # as the user built it
+    optimizer_class: type[FusedOptimizer]
+    options: Mapping[str, Any]
+    groups: Mapping[str, Mapping[str, Any]]
+    dtype: torch.dtype | str | None
+    keep_fp32: tuple[str, ...]
+    averaged: bool
+    save_full_precision: bool
+
+    @property
+    def gradients(self) -> str:
+        return self.options.get("gradients", "native")
+
+    @property
+    def frees_gradients(self) -> bool:
+        return self.gradients in ("int8", "release")
+
+    def overrides(self, *methods: str) -> bool:
+        """Whether the user's subclass has its own version of any of these."""
+        return any(getattr(self.trainer_class, name) is not getattr(Trainer, name) for name in methods)
+
+    def clip_norm(self, args: Any) -> float:
+        """An infinite one clips nothing, but still has the step measure the norm."""
+        clips = (args.max_grad_norm or 0) > 0 and not self.overrides("_clip_grad_norm")
+        return args.max_grad_norm if clips else math.inf
+
+    def keywords(self, args: Any, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """`asked` is what the trainer would have given to torch's AdamW."""
+        accepted = inspect.signature(self.optimizer_class).parameters
+        adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        adam |= {name: asked[name] for name in ("betas", "eps", "amsgrad", "maximize") if asked.get(name)}
+        if "adam_eps" in accepted:  # Muon's eps is that of its orthogonalisation
+            adam["adam_eps"] = adam.pop("eps")
+        if "relative_step" in accepted:  # Adafactor, as the Trainer sets it up: the schedule gives the rate
+            adam = {"relative_step": False, "scale_parameter": False}
+        return {
+            "lr": asked.get("lr", args.learning_rate),
+            "weight_decay": asked.get("weight_decay", args.weight_decay),
+            "max_grad_norm": self.clip_norm(args),
+            "seed": args.seed,
+            **{name: value for name, value in adam.items() if name in accepted},
+            **self.options,
+        }

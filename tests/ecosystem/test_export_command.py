@@ -1,0 +1,114 @@
+"""halfstep-export reads the checkpoints of Hugging Face's Trainer, and fails in plain words."""
+
+import shutil
+
+import pytest
+import torch
+
+from ecosystem import framework_runs as runs
+from ecosystem import tiny_models as tiny
+from ecosystem.installs import CHECKOUT
+from ecosystem.trainers import full_weights, make_trainer, use
+from halfstep.integrations.saving.trainer_checkpoint import NAMES_FILE
+from halfstep.optimizers.common.options import CHOICES
+from halfstep.training.checkpoint.export import main
+
+pytestmark = pytest.mark.integration
+
+
+def export(*arguments):
+    main(list(map(str, arguments)))
+    return arguments[1]
+
+
+@pytest.fixture(scope="module")
+def finished(pretrained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    use(make_trainer(tiny.load(pretrained), folder), dtype="bf16").train()
+    return folder
+
+
+WITH_FORMAT = {
+    "split8": {"moments": "int8", "keep_fp32": "*norm"},
+    "kahan": {"ema_storage": "offset"},
+    "master": {"optimizer": "muon"},
+}
+
+
+@pytest.mark.parametrize("weights", sorted({*CHOICES["weights"]} - {"auto"}))
+def test_every_format_is_exported_with_its_average(weights, pretrained, tmp_path):
+    from safetensors.torch import load_file
+
+    options = {"weights": weights, **WITH_FORMAT.get(weights, {})}
+    trainer = use(make_trainer(tiny.load(pretrained), tmp_path), dtype="bf16", ema_decay=0.5, **options)
+    trainer.train()
+    tiny.assert_same_weights(torch.load(export(tmp_path, tmp_path / "last.pt")), full_weights(trainer))
+    tiny.assert_same_weights(load_file(export(tmp_path, tmp_path / "last.safetensors")), full_weights(trainer))
+    folder = export(tmp_path / "checkpoint-4", tmp_path / "average", "--averaged")
+    tiny.assert_same_weights(tiny.load(folder).state_dict(), full_weights(trainer, averaged=True))
+    assert {file.stem for file in folder.iterdir()} == {"config", "generation_config", "model", "training_args"}
+
+
+@pytest.mark.parametrize("names", ["recorded", "unrecorded"])
+def test_weights_that_transformers_saves_in_another_layout_find_their_low_bits(names, tmp_path):
+    trainer = use(make_trainer(tiny.mixture_of_experts(), tmp_path), dtype="bf16", keep_fp32="*norm")
+    trainer.train()
+    trainer.save_model(tmp_path / "saved")
+    if names == "unrecorded":  # as in earlier releases
+        (tmp_path / "checkpoint-4" / NAMES_FILE).unlink()
+    export(tmp_path, tmp_path / "exported")
+    tiny.assert_same_files(tmp_path / "exported", tmp_path / "saved")
+
+
+def test_adapters_are_exported(pretrained, tmp_path):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    settings = LoraConfig(target_modules="all-linear", modules_to_save=["norm"], use_dora=True)
+    trainer = use(make_trainer(get_peft_model(tiny.load(pretrained), settings), tmp_path), dtype="bf16")
+    trainer.train()
+    loaded = PeftModel.from_pretrained(tiny.load(pretrained), export(tmp_path, tmp_path / "exported"))
+    tiny.assert_same_weights(loaded.state_dict(), full_weights(trainer))
+
+
+def test_a_plain_module_is_exported(tmp_path):
+    trainer = use(make_trainer(runs.Regression(), tmp_path, runs.samples()), dtype="fp16")
+    trainer.train()
+    tiny.assert_same_weights(torch.load(export(tmp_path, tmp_path / "weights.pt")), full_weights(trainer))
+
+
+@pytest.mark.parametrize(
+    ("cut", "arguments", "message"),
+    [
+        (None, ["out", "--averaged"], "holds no moving average"),
+        (None, ["run/checkpoint-4/model.safetensors"], "would change the checkpoint"),
+        (None, ["run"], "Choose a new or empty folder"),
+        ("optimizer.pt", ["out"], "optimizer.pt is damaged"),
+        ("model.safetensors", ["out"], "model.safetensors is damaged"),
+        ("trainer_state.json", ["out"], "trainer_state.json is damaged"),
+    ],
+)
+def test_what_cannot_be_exported_is_named(cut, arguments, message, finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    checkpoint = shutil.copytree(finished, tmp_path / "run") / "checkpoint-4"
+    if cut:
+        (checkpoint / cut).write_bytes((checkpoint / cut).read_bytes()[:300])
+    with pytest.raises(SystemExit, match=message):
+        export("run", *arguments)
+    assert [file.name for file in tmp_path.iterdir()] == ["run"]
+
+
+def test_a_checkpoint_without_its_optimizer_is_refused(finished, tmp_path):
+    checkpoint = shutil.copytree(finished / "checkpoint-4", tmp_path / "copy")
+    (checkpoint / "optimizer.pt").unlink()
+    with pytest.raises(SystemExit, match="low bits are in it"):
+        export(checkpoint, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("source", "output"), [("ours", "w.pt"), ("ours", "w.safetensors"), ("theirs", "w.safetensors"), ("theirs", "w")]
+)
+def test_a_full_disk_gives_a_plain_message_and_leaves_no_file(source, output, finished, tmp_path, small_disk):
+    checkpoint = finished if source == "theirs" else CHECKOUT / "tests" / "training" / "checkpoint_v1.pt"
+    with small_disk(), pytest.raises(SystemExit, match=r"halfstep-export: .*File too large"):
+        export(checkpoint, tmp_path / output)
+    assert list(tmp_path.iterdir()) == []
