@@ -87,3 +87,15 @@ def test_a_plugins_own_groups_keep_their_ratio_through_the_schedule_and_a_resume
 )
 def test_a_group_that_cannot_work_is_refused(train, groups, cause):
     assert cause in train(f"+optimization.groups={groups}", code=1).err
+
+
+@pytest.mark.parametrize("storage", ["fp32", "offset"])
+def test_averages_and_codes_keep_their_meaning_when_a_resumed_run_changes_the_groups(train, storage):
+    average = ("optimizer.ema_decay=0.5", f"optimizer.ema_storage={storage}")
+    settings = (*CONSTANT, *average, "precision=bf16", "optimizer.moments=int8", "optimizer.rounding=nearest")
+    first = "+optimization.groups.first={match:positions,moments:fp32}"
+    run = train(*settings, first, "optimization.max_update=3")
+    train(*settings, into=run.folder)
+    unbroken = train(*settings, first)
+    for key in "averaged", "full_precision":
+        torch.testing.assert_close(run.checkpoint[key], unbroken.checkpoint[key], rtol=0, atol=2e-5)

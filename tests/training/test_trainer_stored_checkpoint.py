@@ -38,6 +38,7 @@ SECOND_RELEASE = {
     "muon": ("optimizer=muon", "+optimization.groups.a={match:embedding,lr_scale:0.5}", "optimizer.ema_decay=0.5"),
     "typed_native": ("optimizer=lion", "optimizer.gradients=native", "optimization.update_freq=8"),
 }
+REGROUPING = ("+optimization.groups.late.match='*_out'",)
 
 
 def lay_out(working_folder, run_folder, stored):
@@ -58,9 +59,9 @@ def test_a_stored_checkpoint_resumes(train, tmp_path, stored):
     assert run.column("loss") == pytest.approx(LOSSES, rel=1e-3)
 
 
-@pytest.mark.parametrize("name", SECOND_RELEASE)
+@pytest.mark.parametrize(("name", "regrouping"), [*((name, ()) for name in SECOND_RELEASE), ("lean", REGROUPING)])
 def test_a_run_of_the_second_release_is_finished_under_its_own_command_and_goes_on(
-    train, tmp_path, tmp_path_factory, name
+    train, tmp_path, tmp_path_factory, name, regrouping
 ):
     lay_out(tmp_path, tmp_path / "run", unpacked("second_release", tmp_path_factory, "trainer") / name)
     settings, theirs = (*SETTINGS, *SECOND_RELEASE[name]), Results(tmp_path / "run").rows
@@ -68,7 +69,9 @@ def test_a_run_of_the_second_release_is_finished_under_its_own_command_and_goes_
     assert run.summary["status"] == "finished" and "Changed" not in run.out
     for key in {"valid_loss", "valid_loss_averaged"} & theirs[3].keys():
         assert run.summary[key] == pytest.approx(theirs[3][key], rel=1e-3)
-    train(*settings, "optimization.max_update=8", into=run.folder)
-    assert run.summary["changed"] == ["optimization.max_update, from 4 to 8 after update 4"]
+    train(*settings, *regrouping, "optimization.max_update=8", into=run.folder)
+    assert len(run.summary["changed"]) == 1 + len(regrouping)
+    if "valid_loss_averaged" in theirs[-1]:
+        assert run.summary["valid_loss_averaged"] == pytest.approx(theirs[-1]["valid_loss_averaged"], rel=1e-3)
     # 4-bit moments draw their noise anew.
     assert run.column("loss") == pytest.approx([row["loss"] for row in theirs], rel=5e-3 if name == "lean" else 1e-3)

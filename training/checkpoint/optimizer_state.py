@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from halfstep.optimizers.common.parameters import parameters_of
+from halfstep.optimizers.state.saved import BOOKKEEPING
 from halfstep.training.checkpoint.store import Checkpoint
 from halfstep.training.optimization.updater import Updater
 
@@ -25,7 +26,7 @@ def load_optimizer(updater: Updater, checkpoint: Checkpoint, saved: dict[str, An
     """The options that this run configures win over the saved ones. If it is `regrouped`, all its options do."""
     optimizer, ours = updater.optimizer, names_by_group(updater)
     theirs = _saved_names(checkpoint, saved, updater)
-    kept = {*updater.configured_keys, *(optimizer.defaults if regrouped else ())} - {*_MEMBERSHIP, "state_formats"}
+    kept = {*updater.configured_keys, *(optimizer.defaults if regrouped else ())} - {*_MEMBERSHIP, *BOOKKEEPING}
     configured = [{key: group[key] for key in kept & group.keys()} for group in optimizer.param_groups]
     _require_same_algorithms(
         zip(saved["param_groups"], theirs, strict=True), zip(optimizer.param_groups, ours, strict=True)
@@ -39,7 +40,7 @@ def load_optimizer(updater: Updater, checkpoint: Checkpoint, saved: dict[str, An
     state = {}
     for index, (key, param) in enumerate(zip(keys, parameters_of(optimizer.param_groups), strict=True)):
         if (entry := saved["state"].get(key)) is not None:
-            cut = dict.fromkeys(entry, param) if not updater.adapter.is_fused or _has_rows_of(param, entry) else {}
+            cut = dict.fromkeys(_keys_to_cut(param, entry) if updater.adapter.is_fused else entry, param)
             state[index] = checkpoint.fetch(f"optimizer.state.{key}", entry, cut)
     groups, first = [], 0
     for source, names, settings in zip(sources, ours, configured, strict=True):
@@ -80,14 +81,25 @@ def _regrouped(groups: list[Group], theirs: list[list[str]], ours: list[list[str
     if name := min(places.keys() ^ {name for names in ours for name in names}, default=None):
         there, here = ("trained", "frozen") if name in places else ("frozen", "trained")
         raise ValueError(f"{name} was {there} there, and is {here} here. Use checkpoint.finetune_from_model.")
+    records = {
+        name: record
+        for group, names in zip(groups, theirs, strict=True)
+        for name, record in zip(names, group.get("state_formats") or (), strict=False)
+    }
     sources = []
     for names in ours:
-        source = {key: value for key, value in places[names[0]][0].items() if key != "state_formats"}
+        homes = [places[name][0] for name in names]
+        source = dict(homes[0])
+        if "format_version" in source:  # these say what the saved tensors mean, so they follow their parameters
+            source["format_version"] = max(home["format_version"] for home in homes)
+            source["state_formats"] = [records.get(name, "") for name in names]
         sources.append({**source, "param_names": names} if "param_names" in source else source)
     return sources, [places[name][1] for names in ours for name in names]
 
 
-def _has_rows_of(param: Tensor, entry: dict[str, Any]) -> bool:
-    """Whether the entry can be cut by the parameter's rows. The block scales of a long vector cannot."""
-    tensors = [value for value in entry.values() if isinstance(value, Tensor) and value.dim()]
-    return all(value.shape[:1] == param.shape[:1] for value in tensors)
+def _keys_to_cut(param: Tensor, entry: dict[str, Any]) -> list[str]:
+    """The tensors of which a rank needs only its own rows. Every rank needs all of a matrix's column sums."""
+    tensors = {key: value for key, value in entry.items() if isinstance(value, Tensor) and value.dim()}
+    keys = [key for key, value in tensors.items() if not (key.endswith("_col") and value.dim() == 1)]
+    # A long vector that was saved unsharded has block scales. The optimizer decodes it whole, and then cuts it.
+    return keys if all(tensors[key].shape[:1] == param.shape[:1] for key in keys) else []
