@@ -113,7 +113,8 @@ def _describe(answer: dict[str, Any], plan: MemoryPlan) -> Iterator[str]:
     yield f"\n{plan}"
     if best := plan.best:
         parts = ", ".join(f"{name} {format_size(size)}" for name, size in best.parts.items() if size)
-        yield f"\nThe first that fits, at its peak: {parts}."
+        offloaded = f" It needs {format_size(best.host_bytes)} on the host." if best.host_bytes else ""
+        yield f"\nThe first that fits: {parts}.{offloaded}"
         yield "To use it, with your own learning rate and clipping:"
         yield from (f"  {where + ':':<14}{line}" for where, line in answer["paste"].items())
 

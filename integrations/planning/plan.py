@@ -147,6 +147,8 @@ class Planner:
         if loss is not None:
             try:
                 return tracing.trace(self._model, loss, self._device), None
+            except tracing.RealParameterError:
+                raise
             except Exception as error:  # the user's own code runs here
                 first_line = str(error).strip().partition("\n")[0]
                 cause = f"the model did not run on fake tensors ({type(error).__name__}: {first_line})"

@@ -40,7 +40,7 @@ _GIVES_UP = {
     ("gradients", "release"): "clipping by tensor",
     ("offload", True): "slower steps",
 }
-# An option is left out if this value of it would save nothing, as for an optimizer without moments.
+# An option is left out if this value of it would save next to nothing, as for an optimizer without moments.
 _PROBES = {"moments": "bf16", "second_moment": "factored"}
 
 
@@ -66,7 +66,8 @@ def settings_for(model: nn.Module, optimizer: str, accumulate: bool, fixed: Mapp
     plain = use_of(fixed)
     known = {field.name for field in dataclasses.fields(entry.dataclass)}
     for name in known & _PROBES.keys() - fixed.keys():
-        if _accepted(use_of, {**fixed, name: _PROBES[name]}) in (plain, None):
+        probed = _accepted(use_of, {**fixed, name: _PROBES[name]}) or plain
+        if plain.device + plain.host - probed.device - probed.host < plain.weights / 100:
             known.remove(name)
     if not any(param.dtype == torch.bfloat16 for param in model.parameters()):
         known.discard("weights")  # the split formats need bf16

@@ -12,8 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import torch_compat
+from halfstep.errors import ConfigError
 
 Loss = Callable[[Any], Tensor]
+
+
+class RealParameterError(ConfigError):
+    """Unlike a model's own failures, it is no reason to plan without activations."""
 
 
 class Stretch(NamedTuple):
@@ -27,7 +32,8 @@ class Stretch(NamedTuple):
 def empty_copy(model: nn.Module, device: torch.device | str) -> nn.Module:
     """Tied weights stay tied. On the meta device, or under a fake mode, it allocates nothing."""
     replacements: dict[int, Any] = {}
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
+    attributes = (value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value))
+    for tensor in itertools.chain(model.parameters(), model.buffers(), attributes):
         empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
         is_parameter = isinstance(tensor, nn.Parameter)
         replacements[id(tensor)] = nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
@@ -48,7 +54,7 @@ def trace(model: nn.Module, loss: Loss, device: torch.device) -> list[Stretch]:
     """Raises whatever the model raises, as it does if its shapes or branches depend on the values of tensors."""
     with torch_compat.fake_tensor_mode(), torch.enable_grad():
         fake = empty_copy(model, device)
-        with _Recorder(fake) as recorder:
+        with _Recorder(fake, device) as recorder:
             loss(fake).backward()
     return recorder.stretches
 
@@ -56,8 +62,9 @@ def trace(model: nn.Module, loss: Loss, device: torch.device) -> list[Stretch]:
 class _Recorder(torch_compat.TorchDispatchMode):
     """Shows each result to torch's tracker. As a mode itself, that takes minutes over a large model's modules."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__()
+        self._device = device
         self.stretches: list[Stretch] = []
         self._tracker = torch_compat.memory_tracker_class()()
         self._tracker.track_external(*model.parameters(), *model.buffers())
@@ -67,6 +74,15 @@ class _Recorder(torch_compat.TorchDispatchMode):
                 param.register_post_accumulate_grad_hook(self._take_gradient)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(type(each) in (Tensor, nn.Parameter) and each.requires_grad for each in args):
+            raise RealParameterError(
+                "The loss uses a trainable tensor that is not part of the model it is given, and would leave a fake "
+                "gradient in it. Use only its argument, as in `lambda model: model(inputs).loss`."
+            )
+        # The inputs of a model on the meta device are often there too, but its fake copy is not.
+        args = [self._placed(each) if type(each) is Tensor and each.is_meta else each for each in args]
+        if kwargs and kwargs.get("device") == torch.device("meta"):
+            kwargs = {**kwargs, "device": self._device}
         result = func(*args, **kwargs or {})
         tensors = [
             each for each in (result if isinstance(result, (tuple, list)) else [result]) if torch.is_tensor(each)
@@ -75,6 +91,9 @@ class _Recorder(torch_compat.TorchDispatchMode):
             self._tracker.track_external(*tensors)
             self._peak = max(self._peak, self._total() + _workspace(func, args))
         return result
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=self._device)
 
     def _total(self) -> int:
         return sum(device["Total"] for device in self._tracker.get_tracker_snapshot().values())
