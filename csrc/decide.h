@@ -12,6 +12,11 @@ constexpr double kUnshrinkSquare = 0x1p144;
 
 HS_INLINE bool is_finite(double x) { return x - x == 0; }
 
+HS_INLINE float norm_of(double square_sum) {
+  const double norm = sqrt(square_sum);
+  return norm < kLargestFloat ? float(norm) : kLargestFloat;
+}
+
 // Writes the factor and the flag at `place`, and returns the norm.
 HS_INLINE double judge(const MeasureArgs& args, double square_sum, double max_norm, i64 place) {
   const double scale = args.scale.get(), norm = sqrt(square_sum) / scale;

@@ -18,6 +18,12 @@ HS_INLINE i64 offset_of_plane(const i64* layout, i64 plane) {
   return offset;
 }
 
+HS_INLINE i64 offset_of(const i64* layout, i64 element) {
+  const i64 lines_before = divided(element, layout[1]), plane = divided(lines_before, layout[3]);
+  return offset_of_plane(layout, plane) + (lines_before - plane * layout[3]) * layout[4] +
+         (element - lines_before * layout[1]) * layout[2];
+}
+
 // Calls body(i, offset) for the elements first + i. It divides only when it enters a plane.
 template <class Body>
 HS_INLINE void for_each_offset(const i64* layout, i64 first, int count, Body&& body) {

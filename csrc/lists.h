@@ -18,16 +18,18 @@ HS_INLINE void with_dtype(i64 dtype, Body&& body) {
 
 // One work item of a kernel over a list of tensors.
 struct ListChunk {
-  i64 entry;
+  i64 number, entry;
   ListRow row;
   char* source;
-  i64 begin, end;
+  i64 in_tensor, begin, end;
 
-  HS_INLINE ListChunk(const ListArgs& list, i64 chunk)
-      : entry(list.selection.owner_of(chunk)),
+  HS_INLINE ListChunk(const ListArgs& list, i64 item)
+      : number(list.first_chunk + item),
+        entry(list.selection.owner_of(number)),
         row(list.rows[list.selection.slots[entry]]),
         source(list.selection.sources[entry]),
-        begin((chunk - list.selection.first_chunks[entry]) * list.chunk_elements),
+        in_tensor(number - list.selection.first_chunks[entry]),
+        begin(in_tensor * list.chunk_elements),
         end(lesser(begin + list.chunk_elements, row.numel)) {}
 };
 

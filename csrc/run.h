@@ -17,10 +17,17 @@ HS_INLINE Real delta_of(const Prepared& step, Real weight, Real grad, Real* mome
   return step.rule.delta(at_most(at_least(weight, -kLargestFloat), kLargestFloat), grad, moments);
 }
 
-// A scaled format holds a squared moment by its root.
+// A scaled format holds a squared moment by its root, and a relative one by its ratio to such a root.
 HS_INLINE void take_roots(Real* moments) {
   for_each_moment([&](auto n, auto format) {
     if (format.kScaled && format.kSquared) moments[n] = sqrt(moments[n]);
+  });
+  for_each_moment([&](auto n, auto format) {
+    if constexpr (constexpr int divisor = kDivisor<decltype(format)>; divisor >= 0) {
+      // Only a product of two roots can be so small that its reciprocal overflows.
+      const Real root = moments[divisor];
+      moments[n] = root > (kFactored ? 0x1p-100f : 0.0f) ? rough_quotient(moments[n], root) : splat(0);
+    }
   });
 }
 
@@ -28,6 +35,7 @@ struct Run {
   void* data[kOperands];
   float scales[kOperands];
   void* held[kOperands];  // see At
+  const float* roots[2];  // see kRoots
 
   template <int N>
   HS_INLINE At<OperandType<N>> at(int i) const {
@@ -40,12 +48,28 @@ struct Run {
   HS_INLINE Weight weight(int i) const { return Weight(at<kWeight>(i), at<kExtra>(i)); }
 
   HS_INLINE void decode_moments(int i, Real* moments) const {
-    for_each_moment(
-        [&](auto n, auto format) { moments[n] = format.decode(moment(n, i), scales[kMoment0 + n]); });
+    for_each_moment([&](auto n, auto format) {
+      if constexpr (kSame<decltype(format), FactoredMoment>) {
+        moments[n] = load(halfstep::at(roots[0], i));
+      } else {
+        moments[n] = format.decode(moment(n, i), scales[kMoment0 + n]);
+      }
+      if constexpr (kDivisor<decltype(format)> >= 0) moments[n] *= stored_root<kDivisor<decltype(format)>>(i);
+    });
+  }
+  template <int N>
+  HS_INLINE Real stored_root(int i) const {
+    if constexpr (kSame<Moment<N>, FactoredMoment>) {
+      return load(halfstep::at(roots[1], i));
+    } else {
+      return Moment<N>::decode_root(at<kMoment0 + N>(i), scales[kMoment0 + N]);
+    }
   }
   HS_INLINE void encode_unscaled(int i, const Real* moments, Noise noise) const {
     for_each_moment([&](auto n, auto format) {
-      if constexpr (!decltype(format)::kScaled) format.encode(moment(n, i), moments[n], noise);
+      using Format = decltype(format);
+      if constexpr (!Format::kScaled && kBits<typename Format::Stored> > 0)
+        format.encode(moment(n, i), moments[n], noise);
     });
   }
   HS_INLINE void encode_scaled(int i, const Real* moments, const float* inverses, Noise noise) const {
@@ -58,6 +82,14 @@ struct Run {
   }
   HS_INLINE Real delta(const Prepared& step, int i, Real weight, Real* moments) const {
     return delta_of(step, weight, gradient(step, i), moments);
+  }
+  template <class P>
+  HS_INLINE Real direction(const P& step, int i, Real weight, Real* moments) const {
+    if constexpr (kAdaptive && sizeof(P) > 0) {
+      return step.rule.direction(weight, gradient(step, i), moments);
+    } else {
+      return delta(step, i, weight, moments);
+    }
   }
   HS_INLINE void move_weight(int i, const Weight& old, Real delta, Noise noise) const {
     old.add(delta, at<kWeight>(i), at<kExtra>(i), noise.for_values());
@@ -154,11 +186,12 @@ HS_INLINE void update_in_stages(Run& run, const Prepared& step, float layer_fact
   HS_UNROLL_RUN
   for (int i = 0; i < kVectors; ++i) {
     noises[i] = stream.next();
-    const Real delta = kLayerwise ? deltas[i] * layer_factor : deltas[i];
-    run.move_weight(i, weights[i], delta, noises[i]);
-    run.move_average(step, i, weights[i], delta, noises[i]);
+    if (kLayerwise) deltas[i] *= layer_factor;
+    run.move_weight(i, weights[i], deltas[i], noises[i]);
     run.encode_unscaled(i, moments[i], noises[i]);
   }
+  HS_UNROLL_RUN
+  for (int i = 0; i < kVectors; ++i) run.move_average(step, i, weights[i], deltas[i], noises[i]);
 
   float inverses[kMaxMoments];
   choose_scales(run, lane_peaks, moments, inverses);
@@ -171,7 +204,8 @@ HS_INLINE void update_in_stages(Run& run, const Prepared& step, float layer_fact
 template <int Length>
 HS_INLINE void update_run(Run& run, const Prepared& step, float layer_factor, i64 first_element) {
   NoiseStream stream(step.noise_key, first_element);
-  if constexpr ((kBits<Moment0::Stored> | kBits<Moment1::Stored> | kBits<Moment2::Stored>) % 32 != 0) {
+  if constexpr (kPackedWeight ||
+                (kBits<Moment0::Stored> | kBits<Moment1::Stored> | kBits<Moment2::Stored>) % 32 != 0) {
     return update_in_stages<Length>(run, step, layer_factor, stream);
   }
   HS_UNROLL_RUN
@@ -195,7 +229,7 @@ HS_INLINE void add_layer_squares(const Run& run, const Prepared& step, Real& wei
   for (int i = 0; i < Length / kLanes; ++i) {
     Real moments[kMaxMoments];
     run.decode_moments(i, moments);
-    const Real weight = run.weight(i).value, delta = run.delta(step, i, weight, moments);
+    const Real weight = run.weight(i).value, delta = run.direction(step, i, weight, moments);
     weights += finite_or_zero(weight * weight);
     deltas += finite_or_zero(delta * delta);
   }

@@ -12,6 +12,8 @@ constexpr int kUploadWords = 500;
 constexpr int kPreparedBytes = 144;
 // Slots that one work item of the prepare kernel covers.
 constexpr int kPrepareSlots = 256;
+// Rows or columns of a factored moment that one work item covers.
+constexpr int kItemLines = 256;
 
 enum Dtype : i64 { kFloat32, kBfloat16, kFloat16, kGradientCodes };
 enum Operand { kGrad, kWeight, kExtra, kAverage, kMoment0, kOperands = kMoment0 + kMaxMoments };
@@ -57,6 +59,28 @@ struct UploadArgs {
   i64 words[kUploadWords];
 };
 
+// How a tensor with a factored moment divides into matrices, and those into tiles. All zero for any other.
+// While a step lasts, the tensor has scratch space: a plane of column norms for each band of tiles, and a
+// plane of row norms for each strip. The first of each then becomes the roots. The old roots may follow.
+struct Factors {
+  i64 stack, rows, columns;
+  i64 tile_matrices, tile_rows, tile_columns;
+  i64 bands, strips;
+  i64 column_plane, row_plane;
+  i64 keeps_old_roots;
+
+  HS_INLINE i64 row_norms() const { return bands * column_plane; }
+  HS_INLINE i64 old_columns() const { return row_norms() + strips * row_plane; }
+  HS_INLINE i64 old_rows() const { return old_columns() + column_plane; }
+};
+
+struct Scratch {
+  float* memory;
+  const i64* starts;  // one for each entry of the selection
+
+  HS_INLINE float* of(i64 entry) const { return memory + starts[entry]; }
+};
+
 struct ListRow {
   i64 numel;
   i64 source_dtype;
@@ -64,12 +88,16 @@ struct ListRow {
   const float* scales;  // of gradient codes
   i64 destination_dtype;
   const i64* destination_layout;
+  i64 line_length;  // of gradient codes, without the padding
+  Factors factors;
 };
 
 struct ListArgs {
   const ListRow* rows;
   Selection selection;
   i64 chunk_elements;
+  i64 first_chunk;
+  Scratch scratch;
 };
 
 struct MeasureArgs {
@@ -104,6 +132,11 @@ struct UpdateRow {
   const i64* state_layout;
   char* data[kOperands];  // but the selection has the gradient, and a pass's output
   float* scales[kOperands];
+  i64 whole_numel;  // over all shards
+  i64 whole_rows;   // of each matrix, likewise
+  float* row_means;
+  float* column_means;
+  Factors factors;
 };
 
 struct PrepareArgs {
@@ -128,6 +161,7 @@ struct UpdateArgs {
   const char* prepared;
   double* partials;  // layer-wise rules: squared norms of weight and update, per chunk
   double* sums;      // the same per slot
+  Scratch scratch;
 };
 
 }  // namespace halfstep

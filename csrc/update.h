@@ -1,6 +1,6 @@
 // An update kernel's types, and what it works out once for each tensor. Both platforms share this.
 // "kernel_config.h" is written for each kernel by ops/runtimes/sources.py. It defines the formats Grad,
-// Weight, Average and Moment0 to Moment2, then kCoarseMoments, kLayerwise, Hyper and Rule.
+// Weight, Average and Moment0 to Moment2, then kFactored, kLayerwise, kAdaptive, Hyper and Rule.
 #pragma once
 
 #include "formats/average.h"
@@ -20,10 +20,13 @@ template <int N>
 constexpr bool kHasScales =
     Pick<N, Grad, NoMoment, NoMoment, NoMoment, Moment0, Moment1, Moment2>::Type::kScaled;
 
-constexpr int kMoments =
-    (kBits<Moment0::Stored> > 0) + (kBits<Moment1::Stored> > 0) + (kBits<Moment2::Stored> > 0);
+constexpr int kMoments = !kSame<Moment0, NoMoment> + !kSame<Moment1, NoMoment> + !kSame<Moment2, NoMoment>;
 constexpr bool kScaledMoments = Moment0::kScaled || Moment1::kScaled || Moment2::kScaled;
-constexpr bool kAnyScaled = kScaledMoments || Grad::kScaled;
+constexpr bool kRelativeMoments = kDivisor<Moment0> >= 0 || kDivisor<Moment1> >= 0 || kDivisor<Moment2> >= 0;
+constexpr bool kPackedWeight = kSame<Weight::Extra, Nibbles>;
+constexpr bool kByLines = kScaledMoments || Grad::kScaled || kPackedWeight;
+// A factored moment's roots for each element: the new one, and the old one if a moment is relative to it.
+constexpr int kRoots = kFactored ? 1 + kRelativeMoments : 0;
 constexpr bool kWritesOutput = kSame<Weight, Output<Weight::Stored>>;
 
 // Calls body(operand number) for each operand that this kernel has.
@@ -109,7 +112,7 @@ struct Chunk {
   }
 };
 
-HS_INLINE bool is_one_line(const UpdateRow& row) { return !kAnyScaled || row.line_length == row.numel; }
+HS_INLINE bool is_one_line(const UpdateRow& row) { return !kByLines || row.line_length == row.numel; }
 
 HS_INLINE const i64* layout_of(const UpdateRow& row, int operand) {
   return operand == kGrad ? row.grad_layout : operand == kWeight ? row.weight_layout : row.state_layout;
@@ -124,13 +127,16 @@ HS_INLINE int locate(const UpdateRow& row, i64 block, Place& place) {
   return place.element < row.numel ? int(lesser(kBlockSize, row.line_length - column)) : 0;
 }
 
+// Gives the rule what `layer_squares` has found, and returns the factor for each change.
 template <class R>
-HS_INLINE float layer_factor(const R& rule, const UpdateArgs& args, i64 slot) {
-  if constexpr (kLayerwise && sizeof(R) > 0) {
-    return rule.layer_factor(sqrt(args.sums[2 * slot]), sqrt(args.sums[2 * slot + 1]));
-  } else {
-    return 1;
+HS_INLINE float use_layer_sums(R& rule, const UpdateArgs& args, const Chunk& chunk) {
+  if constexpr (kAdaptive && sizeof(R) > 0) {
+    rule.adapt(sqrt(args.sums[2 * chunk.slot] / chunk.row.whole_numel),
+               sqrt(args.sums[2 * chunk.slot + 1] / chunk.row.whole_numel));
   }
+  if constexpr (kLayerwise && sizeof(R) > 0)
+    return rule.layer_factor(sqrt(args.sums[2 * chunk.slot]), sqrt(args.sums[2 * chunk.slot + 1]));
+  return 1;
 }
 
 }  // namespace halfstep

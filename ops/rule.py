@@ -14,7 +14,7 @@ from halfstep.errors import ConfigError
 from halfstep.ops.kernels.abi import MAX_MOMENTS
 
 # One group's hyperparameters as attributes. `lr` may be a tensor; the others are floats.
-# The step adds `ema_decay`, and `coarse_moments`: whether any moment of the tensor has 8 bits or fewer.
+# The step adds `ema_decay`, and what `Factoring` and `Rule.direction` describe.
 Hyper = SimpleNamespace
 
 
@@ -65,7 +65,8 @@ class Rule:
     tensor's change is multiplied by the result.
 
     Without `needs_count`, the rule asks only whether a step is the first. Its moments may then be loaded without a
-    step count, as torch's SGD saves them, and if they are missing, the count starts again.
+    step count, as torch's SGD saves them, and if they are missing, the count starts again. Without
+    `needs_lr`, it ignores `lr`, which may then be None.
 
     With `direction`, which takes the arguments of `delta`, a first pass finds the root mean squares of each weight
     and of that direction. `delta` gets them as `h.weight_rms` and `h.direction_rms`, and the struct in `adapt`.
@@ -78,6 +79,7 @@ class Rule:
     cpp_type: str = "Rule"
     layer_factor: Callable[[Hyper, Tensor, Tensor], Tensor] | None = None
     needs_count: bool = field(default=True, kw_only=True)
+    needs_lr: bool = field(default=True, kw_only=True)
     factoring: Factoring | None = field(default=None, kw_only=True)
     direction: Callable[[Hyper, Tensor, Tensor, Tensor, list[Tensor]], Tensor] | None = field(
         default=None, kw_only=True

@@ -1,5 +1,6 @@
 """The optimizers and their registry. Importing an optimizer's module registers it."""
 
+from halfstep.optimizers.adafactor import Adafactor
 from halfstep.optimizers.adamw import AdamW
 from halfstep.optimizers.anyprecision import AnyPrecisionAdamW
 from halfstep.optimizers.base import FusedOptimizer
@@ -22,6 +23,7 @@ __all__ = [
     "LAMB",
     "OPTIMIZERS",
     "SGD",
+    "Adafactor",
     "AdamW",
     "AnyPrecisionAdamW",
     "FairseqAdam",

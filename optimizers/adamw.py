@@ -20,6 +20,7 @@ from halfstep.optimizers.common.keywords import (
     Gradients,
     Moments,
     Rounding,
+    SecondMoment,
     Weights,
     describe_options,
 )
@@ -28,7 +29,7 @@ from halfstep.optimizers.registration import register_optimizer
 
 
 @dataclass
-class AdamWConfig(adam.AdamFamilyConfig):
+class AdamWConfig(adam.AdamConfig):
     weight_decay: float = 0.01
     amsgrad: bool = False
     maximize: bool = False
@@ -59,6 +60,7 @@ class AdamW(FusedOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         moments: Moments = "fp32",
+        second_moment: SecondMoment = "full",
         weights: Weights = "auto",
         rounding: Rounding = "stochastic",
         backend: Backend = "auto",
@@ -76,7 +78,7 @@ class AdamW(FusedOptimizer):
         flags = {"amsgrad": parse_flag("amsgrad", amsgrad), "maximize": parse_flag("maximize", maximize)}
         super().__init__(
             params,
-            {**adam.adam_defaults(lr, betas, eps, weight_decay), **flags},
+            {**adam.adam_defaults(lr, betas, eps, weight_decay, second_moment), **flags},
             moments=moments,
             weights=weights,
             rounding=rounding,
@@ -92,15 +94,14 @@ class AdamW(FusedOptimizer):
         )
 
     def rule(self, group: Group) -> Rule:
-        return adamw_rule(group["amsgrad"], group["maximize"])
+        return adamw_rule(group["amsgrad"], group["maximize"], adam.is_factored(group))
 
 
 @functools.cache
-def adamw_rule(amsgrad: bool, maximize: bool) -> Rule:
+def adamw_rule(amsgrad: bool, maximize: bool, factored: bool = False) -> Rule:
     def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-        first, second = adam.advance(h, step, -grad if maximize else grad, moments)
-        denominator = second.sqrt() + h.eps * bias_correction(h.beta2, step).sqrt()
-        return -h.lr * h.weight_decay * weight - adam.corrected_lr(h, step) * (first / denominator)
+        first, root = adam.advance(h, -grad if maximize else grad, moments)
+        denominator = root + h.eps * bias_correction(h.beta2, step).sqrt()
+        return -h.lr * h.weight_decay * weight - adam.held(h, adam.corrected_lr(h, step) * (first / denominator))
 
-    cpp_type = f"AdamW<{cpp_bool(amsgrad)}, {cpp_bool(maximize)}>"
-    return Rule(adam.moments_of(amsgrad), adam.HYPERPARAMETERS, delta, adam.SOURCE, cpp_type)
+    return adam.adam_rule(delta, f"AdamW<{cpp_bool(amsgrad)}, {cpp_bool(maximize)}>", amsgrad, factored)

@@ -19,6 +19,7 @@ from halfstep.optimizers.common.keywords import (
     Gradients,
     Moments,
     Rounding,
+    SecondMoment,
     Weights,
     describe_options,
 )
@@ -30,7 +31,7 @@ _DTYPE_OPTIONS = ("momentum_dtype", "variance_dtype", "compensation_buffer_dtype
 
 
 @dataclass
-class AnyPrecisionAdamWConfig(adam.AdamFamilyConfig):
+class AnyPrecisionAdamWConfig(adam.AdamConfig):
     moments: str | None = None  # type: ignore[assignment]
     weights: str | None = None  # type: ignore[assignment]
     use_kahan_summation: bool = False
@@ -65,6 +66,7 @@ class AnyPrecisionAdamW(FusedOptimizer):
         *,
         amsgrad: bool = False,
         moments: Moments | None = None,
+        second_moment: SecondMoment = "full",
         weights: Weights | None = None,
         rounding: Rounding = "stochastic",
         backend: Backend = "auto",
@@ -78,7 +80,7 @@ class AnyPrecisionAdamW(FusedOptimizer):
         **unknown: Any,
     ) -> None:
         defaults = {
-            **adam.adam_defaults(lr, betas, eps, weight_decay),
+            **adam.adam_defaults(lr, betas, eps, weight_decay, second_moment),
             **dict(zip(_DTYPE_OPTIONS, (momentum_dtype, variance_dtype, compensation_buffer_dtype), strict=True)),
             "use_kahan_summation": parse_flag("use_kahan_summation", use_kahan_summation),
             "amsgrad": parse_flag("amsgrad", amsgrad),
@@ -103,7 +105,7 @@ class AnyPrecisionAdamW(FusedOptimizer):
         )
 
     def rule(self, group: Group) -> Rule:
-        return adamw_rule(group["amsgrad"], False)
+        return adamw_rule(group["amsgrad"], False, adam.is_factored(group))
 
     def recipe_for(self, group: Group) -> Recipe:
         rule = self.rule(group)

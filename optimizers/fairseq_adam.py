@@ -20,6 +20,7 @@ from halfstep.optimizers.common.keywords import (
     Gradients,
     Moments,
     Rounding,
+    SecondMoment,
     Weights,
     describe_options,
 )
@@ -28,7 +29,7 @@ from halfstep.optimizers.registration import register_optimizer
 
 
 @dataclass
-class FairseqAdamConfig(adam.AdamFamilyConfig):
+class FairseqAdamConfig(adam.AdamConfig):
     amsgrad: bool = False
 
 
@@ -72,6 +73,7 @@ class FairseqAdam(FusedOptimizer):
         amsgrad: bool = False,
         *,
         moments: Moments = "fp32",
+        second_moment: SecondMoment = "full",
         weights: Weights = "auto",
         rounding: Rounding = "stochastic",
         backend: Backend = "auto",
@@ -84,7 +86,10 @@ class FairseqAdam(FusedOptimizer):
         offload_buffer_mb: float = 256,
         **unknown: Any,
     ) -> None:
-        defaults = {**adam.adam_defaults(lr, betas, eps, weight_decay), "amsgrad": parse_flag("amsgrad", amsgrad)}
+        defaults = {
+            **adam.adam_defaults(lr, betas, eps, weight_decay, second_moment),
+            "amsgrad": parse_flag("amsgrad", amsgrad),
+        }
         super().__init__(
             params,
             defaults,
@@ -103,13 +108,13 @@ class FairseqAdam(FusedOptimizer):
         )
 
     def rule(self, group: Group) -> Rule:
-        return _rule(group["amsgrad"])
+        return _rule(group["amsgrad"], adam.is_factored(group))
 
 
 @functools.cache
-def _rule(amsgrad: bool) -> Rule:
+def _rule(amsgrad: bool, factored: bool) -> Rule:
     def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-        first, second = adam.advance(h, step, grad, moments)
-        return -h.lr * h.weight_decay * weight - adam.corrected_lr(h, step) * (first / (second.sqrt() + h.eps))
+        first, root = adam.advance(h, grad, moments)
+        return -h.lr * h.weight_decay * weight - adam.held(h, adam.corrected_lr(h, step) * (first / (root + h.eps)))
 
-    return Rule(adam.moments_of(amsgrad), adam.HYPERPARAMETERS, delta, adam.SOURCE, f"FairseqAdam<{cpp_bool(amsgrad)}>")
+    return adam.adam_rule(delta, f"FairseqAdam<{cpp_bool(amsgrad)}>", amsgrad, factored)

@@ -19,6 +19,7 @@ from halfstep.optimizers.common.keywords import (
     Gradients,
     Moments,
     Rounding,
+    SecondMoment,
     Weights,
     describe_options,
 )
@@ -27,7 +28,7 @@ from halfstep.optimizers.registration import register_optimizer
 
 
 @dataclass
-class JukeboxAdamConfig(adam.AdamFamilyConfig):
+class JukeboxAdamConfig(adam.AdamConfig):
     bias_correction: bool = True
     eps_inside_sqrt: bool = False
 
@@ -53,6 +54,7 @@ class JukeboxAdam(FusedOptimizer):
         eps_inside_sqrt: bool = False,
         *,
         moments: Moments = "fp32",
+        second_moment: SecondMoment = "full",
         weights: Weights = "auto",
         rounding: Rounding = "stochastic",
         backend: Backend = "auto",
@@ -65,7 +67,7 @@ class JukeboxAdam(FusedOptimizer):
         offload_buffer_mb: float = 256,
         **unknown: Any,
     ) -> None:
-        defaults = adam.adam_defaults(lr, betas, eps, weight_decay)
+        defaults = adam.adam_defaults(lr, betas, eps, weight_decay, second_moment)
         defaults["bias_correction"] = parse_flag("bias_correction", bias_correction)
         defaults["eps_inside_sqrt"] = parse_flag("eps_inside_sqrt", eps_inside_sqrt)
         super().__init__(
@@ -86,16 +88,16 @@ class JukeboxAdam(FusedOptimizer):
         )
 
     def rule(self, group: Group) -> Rule:
-        return _rule(group["bias_correction"], group["eps_inside_sqrt"])
+        return _rule(group["bias_correction"], group["eps_inside_sqrt"], adam.is_factored(group))
 
 
 @functools.cache
-def _rule(bias_correction: bool, eps_inside_sqrt: bool) -> Rule:
+def _rule(bias_correction: bool, eps_inside_sqrt: bool, factored: bool) -> Rule:
     def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-        first, second = adam.advance(h, step, grad, moments)
-        denominator = (second + h.eps).sqrt() if eps_inside_sqrt else second.sqrt() + h.eps
+        first, root = adam.advance(h, grad, moments)
+        denominator = (root * root + h.eps).sqrt() if eps_inside_sqrt else root + h.eps
         step_size = adam.corrected_lr(h, step) if bias_correction else h.lr
-        return -step_size * (first / denominator + h.weight_decay * weight)
+        return -step_size * h.weight_decay * weight - adam.held(h, step_size * (first / denominator))
 
     cpp_type = f"JukeboxAdam<{cpp_bool(bias_correction)}, {cpp_bool(eps_inside_sqrt)}>"
-    return Rule(adam.moments_of(), adam.HYPERPARAMETERS, delta, adam.SOURCE, cpp_type)
+    return adam.adam_rule(delta, cpp_type, amsgrad=False, factored=factored)

@@ -100,9 +100,9 @@ class LAMB(FusedOptimizer):
 
 def _delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
     grad = grad if h.adam_w_mode else grad + h.weight_decay * weight
-    first, second = adam.advance(h, step, grad, moments, None if h.grad_averaging else 1.0)
+    first, root = adam.advance(h, grad, moments, None if h.grad_averaging else 1.0)
     c1, c2 = (rules.bias_correction(beta if h.bias_correction else 0, step) for beta in (h.beta1, h.beta2))
-    direction = c2.sqrt() / c1 * (first / (second.sqrt() + h.eps * c2.sqrt()))
+    direction = c2.sqrt() / c1 * (first / (root + h.eps * c2.sqrt()))
     return direction + h.weight_decay * weight if h.adam_w_mode else direction
 
 

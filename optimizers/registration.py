@@ -25,6 +25,10 @@ _RUN_SETTINGS = ("lr", "max_grad_norm", "seed")
 class OptimizerConfig(Config):
     """Extend this. Its fields become the constructor's keywords, and it adds none of its own."""
 
+    def takes_lr(self) -> bool:
+        """Whether the constructor is given the run's learning rate."""
+        return True
+
 
 @dataclass
 class FusedConfig(OptimizerConfig):
@@ -68,4 +72,6 @@ def build_optimizer(config: Any, params: Any, **overrides: Any) -> Optimizer:
         for name in run.keys() - inspect.signature(entry.cls).parameters.keys() - {"lr"}:
             raise ConfigError(f"The optimizer {entry.name!r} takes no {name}. halfstep.MasterWeights can clip for it.")
     _, settings = OPTIMIZERS.resolve(config, **overrides)
+    if not settings.takes_lr():
+        run.pop("lr", None)
     return entry.cls(params, **{**settings.keywords(), **run})

@@ -47,18 +47,27 @@ class Reference:
         g = g if option("adam_w_mode", True) else g + wd * p
         t = state["t"] = state["t"] + 1
         m = state["m"] = b1 * state["m"] + (1 - b1 if option("grad_averaging", True) else 1) * g
-        v = state["v"] = b2 * state["v"] + (1 - b2) * g * g
+        factored = option("second_moment") == "factored" and p.dim() > 1 and p.numel() >= 4096
+        v = state["v"] = self._factored(state, g, b2) if factored else b2 * state["v"] + (1 - b2) * g * g
+        held = (lambda step: step.clamp(-5 * lr, 5 * lr)) if factored else (lambda step: step)
         if option("amsgrad"):
             v = state["peak"] = torch.maximum(state["peak"], v)
         c1, c2 = (1 - b1**t, 1 - b2**t) if option("bias_correction", True) else (1, 1)
         a = lr * math.sqrt(c2) / c1
         if self.name == "FairseqAdam":
-            return -lr * wd * p - a * m / (v.sqrt() + eps)
+            return -lr * wd * p - held(a * m / (v.sqrt() + eps))
         if self.name == "JukeboxAdam":
-            return -a * (m / ((v + eps).sqrt() if option("eps_inside_sqrt") else v.sqrt() + eps) + wd * p)
-        u = (m / c1) / ((v / c2).sqrt() + eps) + (wd * p if option("adam_w_mode", True) else 0)
+            return -a * wd * p - held(a * m / ((v + eps).sqrt() if option("eps_inside_sqrt") else v.sqrt() + eps))
+        u = (m / c1) / ((v / c2).sqrt() + eps)
+        u = (u.clamp(-5, 5) if factored else u) + (wd * p if option("adam_w_mode", True) else 0)
         adaptive = self.name == "LAMB" and (wd or option("use_nvlamb")) and p.any() and u.any()
         return -lr * u * (p.norm() / u.norm() if adaptive else 1)
+
+    def _factored(self, state, g, b2):
+        squares = (g if g.dim() == 3 else g.flatten(1)).square()
+        r = state["r"] = b2 * state.get("r", 0) + (1 - b2) * squares.mean(-1, keepdim=True)
+        c = state["c"] = b2 * state.get("c", 0) + (1 - b2) * squares.mean(-2, keepdim=True)
+        return (r * c / c.mean(-1, keepdim=True)).view(g.shape)
 
     def _sgd_direction(self, state, g):
         mu, dampening = self.options.get("momentum", 0), self.options.get("dampening", 0)

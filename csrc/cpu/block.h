@@ -15,11 +15,13 @@ constexpr bool kAllAre =
 template <class T>
 constexpr bool kAllAre<T, 0> = true;
 
-HS_INLINE bool lanes_alternate() { return kLanes == 8 && kAllAre<bf16>; }
+HS_INLINE bool lanes_alternate() { return kLanes == 8 && kAllAre<bf16> && !kFactored; }
 
 // With narrow moments, a whole block unrolled is too much for the cache of decoded instructions, which two
 // hardware threads share.
-constexpr int kUnrolledGroups = kGroup == 1 ? 2 : kBits<Moment0::Stored> % 32 == 0 ? kVectors / kGroup : 1;
+constexpr int kUnrolledGroups = kGroup == 1                                          ? 2
+                                : kBits<Moment0::Stored> % 32 == 0 && !kPackedWeight ? kVectors / kGroup
+                                                                                     : 1;
 
 // Calls body(its group, its number in the group, its number in the block) for each vector.
 template <class Body>
@@ -34,6 +36,7 @@ HS_INLINE void for_each_vector(const Run& block, Body&& body) {
       group.scales[n] = block.scales[n];
       group.held[n] = held[n];
     });
+    for (int age = 0; age < kRoots; ++age) group.roots[age] = block.roots[age] + first * kLanes;
     HS_UNROLL
     for (int i = 0; i < kGroup; ++i) body(group, i, first + i);
   }

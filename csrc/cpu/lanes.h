@@ -89,6 +89,8 @@ template <int Shift, class T>
 HS_INLINE void store_bits(At<T> to, Bits x) {
   if constexpr (sizeof(T) == 2) {
     store16<Shift>(to, x);
+  } else if constexpr (kSame<T, Nibbles>) {
+    store4<Shift>(to, x);
   } else {
     store8<Shift>(to, x);
   }

@@ -50,14 +50,21 @@ HS_INLINE void store_group8(At<T> last, Bits bytes) {
   write(address(last) - 3 * kLanes, HS_BINARY("vpermd", Bits, order, bytes));
 }
 
+// Whether x completes its group. If so, `bytes` has one byte of each of the group's elements.
+template <int Byte, class T>
+HS_INLINE bool pick_bytes(At<T> to, Bits x, Bits& bytes) {
+  const Bits pick = Bits{} + (0x0c080400 + Byte * 0x01010101);
+  const Bits* group = hold<kGroup>(to, HS_BINARY("vpshufb", Bits, x, pick));
+  if (!group) return false;
+  const Bits early = HS_BINARY("vpblendd $0xaa,", Bits, group[0], group[1]);
+  const Bits late = HS_BINARY("vpblendd $0xaa,", Bits, group[2], group[3]);
+  bytes = HS_BINARY("vpblendd $0xcc,", Bits, early, late);
+  return true;
+}
+
 template <int Shift, class T>
 HS_INLINE void store8(At<T> to, Bits x) {
-  const Bits pick = Bits{} + (0x0c080400 + Shift / 8 * 0x01010101);
-  if (const Bits* group = hold<kGroup>(to, HS_BINARY("vpshufb", Bits, x, pick))) {
-    const Bits early = HS_BINARY("vpblendd $0xaa,", Bits, group[0], group[1]);
-    const Bits late = HS_BINARY("vpblendd $0xaa,", Bits, group[2], group[3]);
-    store_group8(to, HS_BINARY("vpblendd $0xcc,", Bits, early, late));
-  }
+  if (Bits bytes; pick_bytes<Shift / 8>(to, x, bytes)) store_group8(to, bytes);
 }
 
 // Packs saturate, so they suit only numbers that fit.
@@ -73,9 +80,10 @@ HS_INLINE void store_code8(At<T> to, Ints x) {
   if (const Bits* group = hold<kGroup>(to, bit_cast<Bits>(x))) store_group8(to, pack_bytes<T>(group));
 }
 
+template <int Shift>
 HS_INLINE void store4(At<Nibbles> to, Bits x) {
-  if (const Bits* group = hold<kGroup>(to, x)) {
-    const Bits codes = pack_bytes<i8>(group) & 0x0f0f0f0f, one_and_sixteen = Bits{} + 0x10011001;
+  if (Bits picked; pick_bytes<Shift / 8>(to, x, picked)) {
+    const Bits codes = picked >> Shift % 8 & 0x0f0f0f0f, one_and_sixteen = Bits{} + 0x10011001;
     const Bits pairs = HS_BINARY("vpmaddubsw", Bits, codes, one_and_sixteen);
     const Bits bytes = HS_BINARY("vpackuswb", Bits, pairs, pairs);
     const Xmm low = read<Xmm>(&bytes), high = HS_UNARY("vextracti128 $1,", Xmm, bytes);
@@ -88,6 +96,7 @@ HS_INLINE Ints times_sign(Ints x, Real sign) { return HS_BINARY("vpsignd", Ints,
 // The root of a positive number (NaN for zero) to 12 bits. It stays off the divider, which the other roots
 // fill.
 HS_INLINE Real rough_sqrt(Real x) { return x * HS_UNARY("vrsqrtps", Real, x); }
+HS_INLINE Real rough_quotient(Real x, Real divisor) { return x * HS_UNARY("vrcpps", Real, divisor); }
 HS_INLINE Real fine_sqrt(Real x) { return sqrt(x); }
 
 }  // namespace halfstep

@@ -9,6 +9,7 @@ HS_INLINE Real sqrt(Real x) {
 }
 HS_INLINE Real rough_sqrt(Real x) { return sqrt(x); }
 HS_INLINE Real fine_sqrt(Real x) { return sqrt(x); }
+HS_INLINE Real rough_quotient(Real x, Real divisor) { return x / divisor; }
 // Both return b when either is NaN.
 HS_INLINE Real max(Real a, Real b) { return a > b ? a : b; }
 HS_INLINE Real min(Real a, Real b) { return a < b ? a : b; }
@@ -41,7 +42,9 @@ template <class T>
 HS_INLINE void store_code8(At<T> to, Ints x) {
   store8<0>(to, bit_cast<Bits>(x));
 }
+template <int Shift>
 HS_INLINE void store4(At<Nibbles> to, Bits x) {
+  x >>= Shift;
   write(address(to), u16((x[0] & 15) | (x[1] & 15) << 4 | (x[2] & 15) << 8 | x[3] << 12));
 }
 

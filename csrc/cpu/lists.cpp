@@ -1,5 +1,6 @@
 // The CPU's kernels over plain lists of tensors: the gradient norm, and copy-cast-scale.
 #include "cpu/job.h"
+#include "cpu/quick_tiles.h"
 #include "decide.h"
 #include "formats/gradients.h"
 #include "lists.h"
@@ -66,12 +67,15 @@ HS_INLINE double coded_square_sum(const ListChunk& chunk) {
 
 HS_KERNEL(measure, MeasureArgs) {
   const ListChunk chunk(args.list, item);
-  if (chunk.row.source_dtype == kGradientCodes) {
-    args.partials[item] = coded_square_sum(chunk);
-    return;
+  double& sum = args.partials[chunk.number];
+  if (chunk.row.factors.bands) {
+    sum = measure_tile(chunk, args.list.scratch.of(chunk.entry));
+  } else if (chunk.row.source_dtype == kGradientCodes) {
+    sum = coded_square_sum(chunk);
+  } else {
+    with_dtype(chunk.row.source_dtype,
+               [&](auto type) { sum = square_sum<decltype(type)>(chunk, chunk.source); });
   }
-  with_dtype(chunk.row.source_dtype,
-             [&](auto type) { args.partials[item] = square_sum<decltype(type)>(chunk, chunk.source); });
 }
 
 HS_KERNEL(conclude, MeasureArgs) {

@@ -1,8 +1,28 @@
 // The CPU's update kernels, for the rule and formats that kernel_config.h names.
 #include "cpu/job.h"
 #include "cpu/block.h"
+#if HS_FACTORED
+#include "factored.h"
+#endif
 
 namespace halfstep {
+
+#if HS_FACTORED
+// Each row's part is written in whole vectors, so both sides have a vector to spare.
+HS_INLINE void find_roots(RootWalk walk, float (&roots)[2][kBlockSize + kLanes]) {
+  for (int done = 0; done < kBlockSize; walk.next_row()) {
+    const bool ended = walk.has_ended();
+    const int count =
+        ended ? kBlockSize - done : lesser(kBlockSize - done, walk.factors.columns - walk.column);
+    for (int age = 0; age < kRoots; ++age) {
+      const float row = ended ? 0 : walk.row_root(age), *columns = walk.column_roots(age);
+      for (int i = 0; i < count; i += kLanes)
+        write(roots[age] + done + i, ended ? Real{} : row * read<Real>(columns + i));
+    }
+    done += count;
+  }
+}
+#endif
 
 // Calls body(run, first element) for each block of a chunk, and stores what it changed if `Writes`.
 template <bool Writes, class Body>
@@ -24,6 +44,11 @@ HS_INLINE void for_each_block(const UpdateArgs& args, const Chunk& chunk, Body&&
                                place.first<T>(row), count);
       if constexpr (kHasScales<n>) run.scales[n] = row.scales[n][block];
     });
+#if HS_FACTORED
+    alignas(64) float roots[2][kBlockSize + kLanes];
+    find_roots(RootWalk(row.factors, args.scratch.of(chunk.entry), place.element), roots);
+    run.roots[0] = roots[0], run.roots[1] = roots[1];
+#endif
     body(run, place.element);
     if (!Writes) continue;
     for_each_operand([&](auto index) {
@@ -47,13 +72,27 @@ HS_KERNEL(prepare, PrepareArgs) {
 
 HS_KERNEL(update, UpdateArgs) {
   const Chunk chunk(args, item);
-  const Prepared step = chunk.prepared(args);
+  Prepared step = chunk.prepared(args);
   if (step.skipped) return;
-  const float factor = layer_factor(step.rule, args, chunk.slot);
+  const float factor = use_layer_sums(step.rule, args, chunk);
   const i64 noise_offset = chunk.row.noise_offset;
   for_each_block<true>(args, chunk,
                        [&](Run& run, i64 first) { update_block(run, step, factor, noise_offset + first); });
 }
+
+#if HS_FACTORED
+
+HS_KERNEL(fold_factors, UpdateArgs) {
+  const Lines lines(args, Chunk(args, item));
+  if (!lines.step.skipped) fold_lines(lines, 0, 1);
+}
+
+HS_KERNEL(advance_factors, UpdateArgs) {
+  const Lines lines(args, Chunk(args, item));
+  if (!lines.step.skipped) advance_matrices(lines, 0, 1, [](double sum) { return sum; });
+}
+
+#endif
 
 #if HS_LAYERWISE
 

@@ -58,6 +58,7 @@ HS_INLINE Real sqrt(Real x) { return sqrtf(x); }
 HS_INLINE Real fine_sqrt(Real x) { return rough_sqrt(x); }
 // The divisor must be zero, infinite, or between 2^-126 and 2^126, as any root is.
 HS_INLINE Real quotient(Real x, Real divisor) { return x * reciprocal(divisor); }
+HS_INLINE Real rough_quotient(Real x, Real divisor) { return quotient(x, divisor); }
 HS_INLINE float scalar_quotient(float x, float divisor) { return x / divisor; }
 // Both return b when either is NaN, as on the CPU.
 HS_INLINE Real max(Real a, Real b) { return a > b ? a : b; }
@@ -115,7 +116,10 @@ HS_INLINE void store_code8(At<T> to, Ints x) {
 }
 HS_INLINE void store_half(At<fp16> to, Shorts x) { write(address(to), x); }
 // A thread's eight 4-bit codes are one word. All must be read first, and then stored in order.
-HS_INLINE void store4(At<Nibbles> to, Bits x) { write(to.run, u32((u64(x) << 32 | read<u32>(to.run)) >> 4)); }
+template <int Shift>
+HS_INLINE void store_bits(At<Nibbles> to, Bits x) {
+  write(to.run, u32((u64(x >> Shift) << 32 | read<u32>(to.run)) >> 4));
+}
 
 constexpr int kThreads = 256;
 constexpr int kWarpSize = 32;

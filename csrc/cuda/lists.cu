@@ -1,5 +1,6 @@
 // The CUDA kernels over plain lists of tensors: the gradient norm, copy-cast-scale, and the table upload.
 #include "cuda/packs.cuh"
+#include "cuda/quick_tiles.cuh"
 #include "cuda/reduce.cuh"
 #include "decide.h"
 #include "formats/gradients.h"
@@ -73,6 +74,11 @@ HS_INLINE double coded_square_sum(const ListChunk& chunk) {
 extern "C" __global__ void __launch_bounds__(kThreads, 4) measure(const MeasureArgs args) {
   const ListChunk chunk(args.list, blockIdx.x);
   double sum;
+  if (chunk.row.factors.bands) {
+    sum = measure_tile(chunk, args.list.scratch.of(chunk.entry));
+    if (threadIdx.x == 0) args.partials[chunk.number] = sum;
+    return;
+  }
   if (chunk.row.source_dtype == kGradientCodes) {
     sum = coded_square_sum(chunk);
   } else {
@@ -83,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4) measure(const MeasureA
     });
   }
   sum = reduce_threads(sum, Add{});
-  if (threadIdx.x == 0) args.partials[blockIdx.x] = sum;
+  if (threadIdx.x == 0) args.partials[chunk.number] = sum;
 }
 
 // A single thread block, whose time is all latency. A thread sums a small tensor's chunks, and a warp a large

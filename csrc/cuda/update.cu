@@ -3,12 +3,16 @@
 #include "cuda/packs.cuh"
 #include "cuda/reduce.cuh"
 #include "run.h"
+#if HS_FACTORED
+#include "factored.h"
+#endif
 
 namespace halfstep {
 
 // With fp32 moments or weights, four elements already fill a 16-byte access, and adjacent threads' accesses
 // then touch adjacent bytes. Scaled moments have work to do for each pack, so they take long ones.
-constexpr bool kWide = !kScaledMoments && (kBits<Weight::Stored> == 32 || kBits<Moment0::Stored> == 32);
+constexpr bool kWide =
+    !kScaledMoments && !kPackedWeight && (kBits<Weight::Stored> == 32 || kBits<Moment0::Stored> == 32);
 constexpr int kLength = kWide ? 4 : kPackSize;
 constexpr int kThreadsPerBlock = kBlockSize / kLength, kBlocksPerRound = kThreads / kThreadsPerBlock;
 // Three thread blocks on a multiprocessor leave each thread 80 registers, which the largest packs would
@@ -98,8 +102,7 @@ HS_INLINE void run_other_rounds(const UpdateArgs& args, const Chunk& chunk, int 
     const i64 block = chunk.first_block(args) + round * kBlocksPerRound + threadIdx.x / kThreadsPerBlock;
     Place place;
     const int length = locate(row, block, place), count = pack_count<kLength>(length - within);
-    static_assert(2 * kThreadsPerBlock >= kWarpSize, "a warp has at most two blocks");
-    if (length + __shfl_xor_sync(kWholeWarp, length, kWarpSize / 2) == 0) return;
+    if (!__any_sync(kWholeWarp, length > 0)) return;
 
     Registers<> registers;
     Run run = {};
@@ -126,13 +129,44 @@ HS_INLINE void run_other_rounds(const UpdateArgs& args, const Chunk& chunk, int 
   }
 }
 
+#if HS_FACTORED
+HS_INLINE void find_roots(RootWalk walk, Pack<float, kLength> (&roots)[2]) {
+  if (!walk.has_ended() && walk.column + kLength <= walk.factors.columns) {
+    HS_UNROLL
+    for (int age = 0; age < kRoots; ++age) {
+      roots[age].load(reinterpret_cast<const char*>(walk.column_roots(age)), nullptr, 0, kLength);
+      const float row = walk.row_root(age);
+      HS_UNROLL
+      for (int i = 0; i < kLength; ++i) roots[age].values[i] *= row;
+    }
+    return;
+  }
+  HS_UNROLL
+  for (int i = 0; i < kLength; ++i) {
+    HS_UNROLL
+    for (int age = 0; age < kRoots; ++age) {
+      roots[age].values[i] = walk.has_ended() ? 0 : walk.row_root(age) * *walk.column_roots(age);
+    }
+    if (++walk.column == walk.factors.columns) walk.next_row();
+  }
+}
+#endif
+
 // Calls body(run, first element) for this thread's share of a chunk, and stores what it changed if `Writes`.
 template <bool Writes, class Body>
 HS_INLINE void for_each_run(const UpdateArgs& args, const Chunk& chunk, Body&& body) {
+  const auto with_roots = [&](Run& run, i64 first) {
+#if HS_FACTORED
+    Pack<float, kLength> roots[2];
+    find_roots(RootWalk(chunk.row.factors, global(args.scratch.of(chunk.entry)), first), roots);
+    run.roots[0] = roots[0].values, run.roots[1] = roots[1].values;
+#endif
+    body(run, first);
+  };
   const u32 whole = count_whole_rounds(args, chunk);
   // In this order, nothing that only the other rounds need takes registers from the whole ones.
-  run_other_rounds<Writes>(args, chunk, whole, body);
-  if (whole > 0) run_whole_rounds<Writes>(args, chunk, whole, body);
+  run_other_rounds<Writes>(args, chunk, whole, with_roots);
+  if (whole > 0) run_whole_rounds<Writes>(args, chunk, whole, with_roots);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) prepare(const __grid_constant__ PrepareArgs args) {
@@ -143,14 +177,29 @@ extern "C" __global__ void __launch_bounds__(kThreads) prepare(const __grid_cons
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) update(const UpdateArgs args) {
   const Chunk chunk(args, blockIdx.x);
-  const Prepared step = chunk.prepared(args);
+  Prepared step = chunk.prepared(args);
   if (step.skipped) return;
-  const float factor = layer_factor(step.rule, args, chunk.slot);
+  const float factor = use_layer_sums(step.rule, args, chunk);
   const u32 noise_offset = u32(chunk.row.noise_offset);
   for_each_run<true>(args, chunk, [&](Run& run, i64 first) {
     update_run<kLength>(run, step, factor, noise_offset + first);
   });
 }
+
+#if HS_FACTORED
+
+extern "C" __global__ void __launch_bounds__(kThreads) fold_factors(const UpdateArgs args) {
+  const Lines lines(args, Chunk(args, blockIdx.x));
+  if (!lines.step.skipped) fold_lines(lines, threadIdx.x, kThreads);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) advance_factors(const UpdateArgs args) {
+  const Lines lines(args, Chunk(args, blockIdx.x));
+  if (lines.step.skipped) return;
+  advance_matrices(lines, threadIdx.x, kThreads, [](double sum) { return reduce_threads(sum, Add{}); });
+}
+
+#endif
 
 #if HS_LAYERWISE
 

@@ -23,6 +23,17 @@ struct NoMoment {
   static constexpr bool kScaled = false;
 };
 
+// It has no operand. factored.h advances it, and the rule is handed its root.
+struct FactoredMoment {
+  using Stored = Nothing;
+  static constexpr bool kScaled = false, kSquared = true;
+};
+
+// What a rule says of its factored moment: v <- (1 - rate) v + rate (g^2 + floor).
+struct Averaging {
+  float rate, floor;
+};
+
 template <class T, bool Squared, bool Stochastic>
 struct PlainMoment {
   using Stored = T;
@@ -40,8 +51,9 @@ struct HalfMoment {
   using Stored = fp16;
   static constexpr bool kScaled = true, kSquared = Squared;
 
+  static HS_INLINE Real decode_root(At<fp16> from, float scale) { return load(from) * scale; }
   static HS_INLINE Real decode(At<fp16> from, float scale) {
-    const Real x = load(from) * scale;
+    const Real x = decode_root(from, scale);
     return Squared ? x * x : x;
   }
   static HS_INLINE BlockScale scale_for(float peak) {
@@ -80,7 +92,7 @@ struct Codes {
     if constexpr (Width == 8) {
       store_code8(to, codes);
     } else {
-      store4(to, bit_cast<Bits>(codes));
+      store_bits<0>(to, bit_cast<Bits>(codes));
     }
   }
 };
@@ -113,8 +125,12 @@ template <int Width, bool Stochastic>
 struct SquaredCodeMoment : Codes<Width, false> {
   using Base = Codes<Width, false>;
 
+  static HS_INLINE Real decode_root(At<typename Base::Stored> from, float scale) {
+    const Real code = Base::load_codes(from);
+    return code * code * scale;
+  }
   static HS_INLINE Real decode(At<typename Base::Stored> from, float scale) {
-    const Real code = Base::load_codes(from), root = code * code * scale;
+    const Real root = decode_root(from, scale);
     return root * root;
   }
   static HS_INLINE void encode(At<typename Base::Stored> to, Real x, float inverse, const Noise& noise) {
@@ -123,5 +139,29 @@ struct SquaredCodeMoment : Codes<Width, false> {
     Base::store_codes(to, small_floor(at_most(code + u, Base::kTop)));
   }
 };
+
+// Code q stands for q scale times the root of the moment at `Divisor`. That ratio has no outliers, so its
+// codes are evenly spaced, and an error in the root cancels in the next step. run.h multiplies and divides.
+template <int Width, bool Stochastic, int Divisor>
+struct RelativeMoment : Codes<Width, true> {
+  using Base = Codes<Width, true>;
+
+  static HS_INLINE BlockScale scale_for(float peak) {
+    return {peak * (1 / Base::kTop), scalar_quotient(Base::kTop, peak)};
+  }
+  static HS_INLINE Real decode(At<typename Base::Stored> from, float scale) {
+    return Base::load_codes(from) * scale;
+  }
+  static HS_INLINE void encode(At<typename Base::Stored> to, Real x, float inverse, const Noise& noise) {
+    // Beside this number, a float's low 16 bits are x in fixed point, with the code in their upper half.
+    const Bits fixed = bits_of(x * inverse + 0x1.8p15f);
+    store_bits<8>(to, fixed + (Stochastic ? noise.for_values().bits >> 8 : Bits{} + 0x80));
+  }
+};
+
+template <class Format>
+constexpr int kDivisor = -1;
+template <int Width, bool Stochastic, int Divisor>
+constexpr int kDivisor<RelativeMoment<Width, Stochastic, Divisor>> = Divisor;
 
 }  // namespace halfstep

@@ -46,22 +46,33 @@ template <class Low, bool Stochastic>
 struct SplitWeight {
   using Stored = bf16;
   using Extra = Low;
-  static constexpr int kDropped = 16 - 8 * sizeof(Low);
+  static constexpr int kDropped = 16 - kBits<Low>;
   static constexpr bool kExact = kDropped == 0;
   Real value;
 
   SplitWeight() = default;
   HS_INLINE SplitWeight(At<bf16> weight, At<Low> low) {
     const Real high = load(weight);
-    const Bits remainder = bit_cast<Bits>(load_integer(low)) << kDropped;
+    const Bits remainder = load_remainder(low);
     // Only zero and the infinities are their own doubles. A NaN stays one whatever its remainder.
     value = real_of(bits_of(high) + (high + high != high ? remainder : Bits{}));
   }
   HS_INLINE void add(Real delta, At<bf16> weight, At<Low> low, Dither dither) const {
-    const Bits rounding = kDropped == 0 ? Bits{} : Stochastic ? dither.bits >> 8 : Bits{} + 0x80;
+    const Bits rounding = kDropped == 0 ? Bits{}
+                          : Stochastic  ? dither.bits >> kBits<Low>
+                                        : Bits{} + (1 << kDropped) / 2;
     const Bits sum = add_to_bits(value + delta, rounding);
     store_bits<16>(weight, sum + 0x8000);
     store_bits<kDropped>(low, sum);
+  }
+
+ private:
+  template <class T>
+  static HS_INLINE Bits load_remainder(At<T> low) {
+    return bit_cast<Bits>(load_integer(low)) << kDropped;
+  }
+  static HS_INLINE Bits load_remainder(At<Nibbles> low) {
+    return bit_cast<Bits>(bit_cast<Ints>(load_high4(low)) >> 16);
   }
 };
 

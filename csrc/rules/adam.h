@@ -9,62 +9,36 @@ struct AdamMoments {
   template <bool Amsgrad>
   HS_INLINE void advance(Real grad, Real* moments) const {
     moments[0] = beta1 * moments[0] + rate1 * grad;
-    moments[1] = beta2 * moments[1] + rate2 * grad * grad;
+    if constexpr (!kFactored) moments[1] = beta2 * moments[1] + rate2 * grad * grad;
     if constexpr (Amsgrad) moments[2] = max(moments[2], moments[1]);
   }
-};
-
-// Keeps moments of 8 bits or fewer from causing a huge step. Their rounding errors are independent, so a
-// first moment can be far too large for its second. What a step holds back stays in the first moment for
-// later steps, because dropping it, or raising the second moment, would slow quiet elements on average.
-// optimizers/common/adam_family.py has the same in torch ops.
-struct StepBound {
-  float largest_ratio, deferral;  // the first is of |m| to the root of v
-
-  // `gain` is how much more than 1 - beta1 a gradient weighs in m.
-  HS_INLINE void set(double beta1, double beta2, i64 step, double gain = 1) {
-    // In units of lr. Exact Adam answers one lone gradient with a step of (1 - beta1) / sqrt(1 - beta2).
-    const double lone = 1.25 * (1 - beta1) / sqrt(1 - beta2),
-                 largest = gain * (float(lone) > 4.9f ? lone : 4.9);
-    largest_ratio = largest * (1 - power(beta1, step)) / sqrt(1 - power(beta2, step));
-    // What is held back fades as fast as the root can. Any slower, and it might never be used up.
-    deferral = beta1 > 0 && sqrt(beta2) > beta1 ? sqrt(beta2) / beta1 - 1 : 0;
-  }
-
-  // Returns the first moment to step by.
-  template <bool Amsgrad>
-  HS_INLINE Real apply(Real* moments) const {
-    if constexpr (!kCoarseMoments) return moments[0];
-    const Real limit = sqrt(moments[Amsgrad ? 2 : 1]) * largest_ratio;
-    // A coarse root is never far below the first moment's smallest code, but the finely stored maximum can
-    // be.
-    const Real first = Amsgrad ? within(moments[0], limit * 4.0f) : moments[0],
-               allowed = within(first, limit);
-    moments[0] = first + deferral * (first - allowed);
-    return allowed;
-  }
-
-  static HS_INLINE Real within(Real x, Real limit) { return min(limit, max(-limit, x)); }
 };
 
 // delta = -decay weight - step_size m / (sqrt(v) + eps), which every Adam can be brought to.
 template <bool Amsgrad, bool EpsInsideSqrt = false>
 struct AdamStep {
   AdamMoments averages;
-  StepBound bound;
-  float step_size, decay, eps;
+  float step_size, decay, eps, largest_step;
 
   template <class H>
-  HS_INLINE AdamStep(const H& h, i64 step)
-      : averages(h.beta1, h.beta2), decay(h.lr * h.weight_decay), eps(h.eps) {
-    bound.set(h.beta1, h.beta2, step);
-  }
+  HS_INLINE AdamStep(const H& h, i64)
+      : averages(h.beta1, h.beta2), decay(h.lr * h.weight_decay), eps(h.eps), largest_step(5 * h.lr) {}
+
+  HS_INLINE Averaging averaging() const { return {averages.rate2, 0}; }
 
   HS_INLINE Real delta(Real weight, Real grad, Real* moments) const {
     averages.advance<Amsgrad>(grad, moments);
-    const Real first = bound.apply<Amsgrad>(moments), second = moments[Amsgrad ? 2 : 1];
-    const Real denominator = EpsInsideSqrt ? sqrt(second + eps) : sqrt(second) + eps;
-    return -decay * weight - step_size * quotient(first, denominator);
+    if constexpr (kFactored) {
+      const Real root = moments[1];
+      const Real step =
+          step_size * quotient(moments[0], EpsInsideSqrt ? sqrt(root * root + eps) : root + eps);
+      // A lone gradient can be far above the means of its row and column. One that is not finite stays so.
+      return -decay * weight - (at_most(at_least(step, -largest_step), largest_step) + step * 0.0f);
+    } else {
+      const Real second = moments[Amsgrad ? 2 : 1];
+      return -decay * weight -
+             step_size * quotient(moments[0], EpsInsideSqrt ? sqrt(second + eps) : sqrt(second) + eps);
+    }
   }
 };
 

@@ -5,7 +5,6 @@
 
 struct Lamb {
   AdamMoments averages;
-  StepBound bound;
   float lr, correction, eps, coupled_decay, decoupled_decay;
   bool adaptive;
 
@@ -18,13 +17,11 @@ struct Lamb {
     decoupled_decay = h.adam_w_mode ? h.weight_decay : 0;
     adaptive = h.use_nvlamb || h.weight_decay != 0;
     if (!h.grad_averaging) averages.rate1 = 1;
-    bound.set(h.beta1, h.beta2, step, h.grad_averaging ? 1 : 1 / (1 - h.beta1));
   }
 
   HS_INLINE Real delta(Real weight, Real grad, Real* moments) const {
     averages.advance<false>(grad + coupled_decay * weight, moments);
-    const Real first = bound.apply<false>(moments);
-    return correction * quotient(first, sqrt(moments[1]) + eps) + decoupled_decay * weight;
+    return correction * quotient(moments[0], sqrt(moments[1]) + eps) + decoupled_decay * weight;
   }
 
   HS_INLINE float layer_factor(double weight_norm, double delta_norm) const {

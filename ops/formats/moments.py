@@ -93,7 +93,10 @@ class ScaledMoment(MomentFormat):
 
     def encode(self, value: Tensor, dither: Tensor | None = None) -> tuple[Tensor, Tensor]:
         value = value.sqrt() if self.squared else value
-        value = torch.where(value.abs() < torch.inf, value, 0)
+        return self.encode_finite(torch.where(value.abs() < torch.inf, value, 0), dither)
+
+    def encode_finite(self, value: Tensor, dither: Tensor | None) -> tuple[Tensor, Tensor]:
+        """A squared moment is given by its root."""
         rows, length = value.shape
         padded = torch.nn.functional.pad(value.abs(), (0, -length % BLOCK_SIZE))
         scales = self._scale_for(padded.reshape(rows, blocks_in(length), BLOCK_SIZE).amax(2).clamp(min=_SMALLEST_PEAK))

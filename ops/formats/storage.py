@@ -56,10 +56,6 @@ class Storage:
         return (self.factored.column_key,) if self.factored and not self.factored.stacked else ()
 
     @property
-    def coarse(self) -> bool:
-        return any(moment.bits <= 8 for moment in self.moments)
-
-    @property
     def stochastic(self) -> bool:
         return self.weight.stochastic or self.average is not None or any(form.stochastic for form in self.moments)
 

@@ -40,9 +40,6 @@ class WeightFormat:
     def encode(self, value: Tensor, dither: Tensor | None = None) -> tuple[Tensor, Any]:
         return narrow(value, self.dtype, dither), None
 
-    def add(self, weight: Tensor, extra: Any, delta: Tensor, dither: Tensor | None) -> tuple[Tensor, Any]:
-        return self.encode(self.decode(weight, extra) + delta, dither)
-
     def remainder(self, weight: Tensor, value: Tensor) -> Any:
         """The extra tensor that comes closest to `value` beside a weight that must not change."""
         return None

@@ -16,6 +16,7 @@ HYPER_WORDS = 480
 UPLOAD_WORDS = 500
 PREPARED_BYTES = 144
 PREPARE_SLOTS = 256
+ITEM_LINES = 256
 OPERANDS = 4 + MAX_MOMENTS
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 GRADIENT_CODES = 3
@@ -39,6 +40,26 @@ class UploadArgs(Structure):
     _fields_ = (("destination", c_void_p), ("count", c_int64), ("words", c_int64 * UPLOAD_WORDS))
 
 
+class Factors(Structure):
+    _fields_ = (
+        ("stack", c_int64),
+        ("rows", c_int64),
+        ("columns", c_int64),
+        ("tile_matrices", c_int64),
+        ("tile_rows", c_int64),
+        ("tile_columns", c_int64),
+        ("bands", c_int64),
+        ("strips", c_int64),
+        ("column_plane", c_int64),
+        ("row_plane", c_int64),
+        ("keeps_old_roots", c_int64),
+    )
+
+
+class Scratch(Structure):
+    _fields_ = (("memory", c_void_p), ("starts", c_void_p))
+
+
 class ListRow(Structure):
     _fields_ = (
         ("numel", c_int64),
@@ -47,11 +68,19 @@ class ListRow(Structure):
         ("scales", c_void_p),
         ("destination_dtype", c_int64),
         ("destination_layout", c_void_p),
+        ("line_length", c_int64),
+        ("factors", Factors),
     )
 
 
 class ListArgs(Structure):
-    _fields_ = (("rows", c_void_p), ("selection", Selection), ("chunk_elements", c_int64))
+    _fields_ = (
+        ("rows", c_void_p),
+        ("selection", Selection),
+        ("chunk_elements", c_int64),
+        ("first_chunk", c_int64),
+        ("scratch", Scratch),
+    )
 
 
 class MeasureArgs(Structure):
@@ -86,6 +115,11 @@ class UpdateRow(Structure):
         ("state_layout", c_void_p),
         ("data", c_void_p * OPERANDS),
         ("scales", c_void_p * OPERANDS),
+        ("whole_numel", c_int64),
+        ("whole_rows", c_int64),
+        ("row_means", c_void_p),
+        ("column_means", c_void_p),
+        ("factors", Factors),
     )
 
 
@@ -114,6 +148,7 @@ class UpdateArgs(Structure):
         ("prepared", c_void_p),
         ("partials", c_void_p),
         ("sums", c_void_p),
+        ("scratch", Scratch),
     )
 
 

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from halfstep.ops.kernels import abi
 from halfstep.ops.kernels.tables import RowTable, SelectionTable
+from halfstep.ops.kernels.tiling import Tiling
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.runtimes.sources import LISTS
 from halfstep.ops.step.result import Correction, StepResult
 from halfstep.ops.tensors import memory
 from halfstep.ops.tensors.layout import addresses_of, memory_order
+
+# In a selection with factored moments, the list of chunks that counts each slot's scratch space.
+SCRATCH_FLOATS = 2
 
 
 class ListKernels:
@@ -23,21 +29,61 @@ class ListKernels:
     def __init__(self, runtime: Runtime, count: int, chunk_elements: int | None = None) -> None:
         self.runtime, self.chunks = runtime, [0] * count
         self._chunk_elements = chunk_elements or runtime.list_chunk_elements
+        self.tilings: dict[int, Tiling] = {}
+        self._numels = [0] * count
+        self.scratch = memory.empty((0,), torch.float32, runtime.device)
         self._rows = RowTable(runtime, abi.ListRow, count)
         self._partials = memory.empty((0,), torch.float64, runtime.device)
         self.sums = memory.zeros((count,), torch.float64, runtime.device)
 
-    def bind(self, index: int, source: Tensor, destination: Tensor | None = None, scales: Tensor | None = None) -> None:
-        """With `scales`, the source holds gradient codes."""
+    def bind(
+        self,
+        index: int,
+        source: Tensor,
+        destination: Tensor | None = None,
+        scales: Tensor | None = None,
+        tiling: Tiling | None = None,
+    ) -> None:
+        """With `scales`, the source holds gradient codes. With a `tiling`, its rows and columns are measured too."""
         ends = [source] if destination is None else [source, destination]
-        order = memory_order(source)
+        order = None if tiling else memory_order(source)
         if order and all((end.shape, end.stride()) == (source.shape, source.stride()) for end in ends):
             ends = [end.permute(order) for end in ends]
         dtypes = [abi.DTYPE_CODES[end.dtype] if scales is None else abi.GRADIENT_CODES for end in ends]
         layouts = list(map(self._rows.layout_address, ends))
         row = abi.ListRow(source.numel(), dtypes[0], layouts[0], abi.address_of(scales), dtypes[-1], layouts[-1])
+        self.tilings.pop(index, None)
+        if tiling:
+            row.line_length, row.factors, self.tilings[index] = tiling.line_length, tiling.factors, tiling
         self._rows.set(index, row)
-        self.chunks[index] = -(-source.numel() // self._chunk_elements)
+        self._numels[index] = source.numel()
+        self.chunks[index] = tiling.tiles if tiling else -(-source.numel() // self._chunk_elements)
+
+    def extent(self, index: int, first: int, stop: int) -> tuple[int, int]:
+        """The items of a source among which its chunks from `first` to `stop` lie. Both count from its start."""
+        if index in self.tilings:
+            return self.tilings[index].extent(first, stop)
+        return first * self._chunk_elements, min(stop * self._chunk_elements, self._numels[index])
+
+    def scratch_for(self, selection: SelectionTable) -> abi.Scratch:
+        """All selections share the memory, so what a step leaves there lasts only until the next is measured."""
+        if len(selection.first_chunks) <= SCRATCH_FLOATS:
+            return abi.Scratch()
+        if len(self.scratch) < (floats := selection.first_chunks[SCRATCH_FLOATS][-1]):
+            self.scratch = memory.zeros((floats,), torch.float32, self.runtime.device)
+        self.runtime.hold([self.scratch])
+        return abi.Scratch(self.scratch.data_ptr(), selection.struct(SCRATCH_FLOATS).first_chunks)
+
+    def measure_factored(self, selection: SelectionTable, spans: Iterable[tuple[int, int]]) -> None:
+        """For a step that takes no norm: only the rows and columns of the entries in these spans."""
+        args, first_chunks = self._completed(abi.MeasureArgs(), selection, self.sums), selection.first_chunks[0]
+        for start, stop in spans:
+            self.measure_range(selection, args, first_chunks[start], first_chunks[stop])
+
+    def measure_range(self, selection: SelectionTable, args: abi.MeasureArgs, first: int, stop: int) -> None:
+        """Every pass of the norm over the sources comes here. Its results do not depend on how the range is cut."""
+        args.list.first_chunk = first
+        self.runtime.launch(self.runtime.kernel(LISTS, "measure"), args, stop - first)
 
     def square_sums(self, selection: SelectionTable) -> Tensor:
         """One for each of the `count` tensors: zero for those that are not selected."""
@@ -71,13 +117,18 @@ class ListKernels:
         self.runtime.launch(self.runtime.kernel(LISTS, "copy"), args, selection.first_chunks[0][-1])
 
     def _list_args(self, selection: SelectionTable) -> abi.ListArgs:
-        return abi.ListArgs(self._rows.send(), selection.struct(0), self._chunk_elements)
+        return abi.ListArgs(
+            self._rows.send(), selection.struct(0), self._chunk_elements, 0, self.scratch_for(selection)
+        )
 
     def _measure(self, selection: SelectionTable, args: abi.MeasureArgs, sums: Tensor) -> None:
+        self.measure_range(selection, self._completed(args, selection, sums), 0, selection.first_chunks[0][-1])
+        self.runtime.launch(self.runtime.kernel(LISTS, "conclude"), args, 1)
+
+    def _completed(self, args: abi.MeasureArgs, selection: SelectionTable, sums: Tensor) -> abi.MeasureArgs:
         chunks = selection.first_chunks[0][-1]
         if len(self._partials) < chunks:
             self._partials = memory.empty((chunks,), torch.float64, self.runtime.device)
         self.runtime.hold([self._partials, self.sums])
         args.list, args.partials, args.sums = self._list_args(selection), self._partials.data_ptr(), sums.data_ptr()
-        self.runtime.launch(self.runtime.kernel(LISTS, "measure"), args, chunks)
-        self.runtime.launch(self.runtime.kernel(LISTS, "conclude"), args, 1)
+        return args

@@ -16,8 +16,10 @@ from torch import Tensor
 
 from halfstep.ops.errors import KernelError
 from halfstep.ops.formats.average import OffsetAverage
+from halfstep.ops.formats.factored import FactoredMoment
 from halfstep.ops.formats.gradients import CODED_GRADIENT
 from halfstep.ops.formats.storage import Storage, grid_of
+from halfstep.ops.formats.weights import NibbleWeight, WeightFormat
 from halfstep.ops.kernels import abi
 from halfstep.ops.kernels.lists import ListKernels
 from halfstep.ops.kernels.tables import SelectionTable
@@ -35,7 +37,17 @@ _CPU = torch.device("cpu")
 _LIST_CASES = (((9001,), "plain"), ((777,), "odd"), ((3, 5, 14), "strided"))
 # Whole rounds and then whole packs; lines that end in a short block; odd addresses; strides.
 _UPDATE_CASES = (((3, 1408), "plain"), ((5, 131), "plain"), ((2, 256), "odd"), ((2, 6, 5, 7), "strided"))
-_HYPERPARAMETERS = {"beta1": 0.83, "beta2": 0.94, "beta3": 0.97, "eps": 0.03, "weight_decay": 0.21, "ema_decay": 0.77}
+# Two bands of tiles; matrices too large to share a tile.
+_FACTORED_CASES = (((259, 8), "plain"), ((2, 9, 33), "strided"))
+_HYPERPARAMETERS = {
+    "beta1": 0.83,
+    "beta2": 0.94,
+    "beta3": 0.97,
+    "eps": 0.03,
+    "weight_decay": 0.21,
+    "ema_decay": 0.77,
+    "decay_rate": -0.7,
+}
 
 
 def check_lists(runtime: Runtime) -> None:
@@ -98,7 +110,7 @@ def check_update(runtime: Runtime, rule: Rule, storage: Storage, group: Mapping[
         for what, value in expected.items():
             peak = value.nan_to_num(0, 0, 0).abs().max()
             if what == "weights":
-                own = torch.finfo(storage.weight.dtype or torch.float32).eps * (2**-7 if storage.weight.key else 1)
+                own = torch.finfo(storage.weight.dtype or torch.float32).eps * _share_of_an_ulp(storage.weight)
                 bound = 2 * own * value.abs() + 1e-4 * moved + 1e-7
             elif what == "average":  # which follows the weight's rounding
                 bound = 3e-3 * peak + 64 * bound if isinstance(storage.average, OffsetAverage) else 2 * bound.max()
@@ -122,10 +134,15 @@ def _hyper(rule: Rule, group: Mapping[str, Any], flags: bool) -> Hyper:
 def _resolution(storage: Storage, key: str) -> float:
     """Of a state tensor, as a share of its peak: a last bit may decide a rounding the other way."""
     for form in storage.moments:
-        if form.key == key:
+        if key in form.keys:
             step = torch.finfo(form.dtype).eps if form.dtype.is_floating_point else 2.0 ** (1 - form.bits)
             return 3 * step + 1e-5
     return 0
+
+
+def _share_of_an_ulp(form: WeightFormat) -> float:
+    """By which a last bit may change a weight, low bits included."""
+    return 2**-4 if isinstance(form, NibbleWeight) else 2**-7 if form.key else 1
 
 
 def _scratch_update(
@@ -133,9 +150,10 @@ def _scratch_update(
 ) -> list[tuple[dict[str, Tensor], Tensor]]:
     """For each case, the values after one update, and the weights before it."""
     device = _CPU if runtime is None else runtime.device
-    plan, sources, outputs = Plan([len(_UPDATE_CASES)]), {}, {}
-    for index, (shape, _) in enumerate(_UPDATE_CASES):
-        slot, sources[index] = _scratch_slot(index, rule, storage, runtime)
+    cases = _UPDATE_CASES + (_FACTORED_CASES if storage.factored else ())
+    plan, sources, outputs = Plan([len(cases)]), {}, {}
+    for index, (shape, how) in enumerate(cases):
+        slot, sources[index] = _scratch_slot(index, shape, how, rule, storage, runtime)
         plan.bind(slot, sources[index])
         outputs[index] = torch.zeros(shape, dtype=storage.weight.dtype or torch.float32, device=device)
     slots = list(plan.slots.values())
@@ -144,22 +162,27 @@ def _scratch_update(
         torch.zeros((), dtype=torch.bool, device=device), torch.full((), 0.5, dtype=torch.float64, device=device)
     )
     step = phases.Step(plan.select(sources), sources, hypers, destinations=outputs, correction=correction)
-    step.run((phases.point, phases.prepare, phases.measure_layers, phases.update))
+    step.run((phases.point, phases.prepare, phases.advance_factors, phases.measure_layers, phases.update))
     return [(_values(slot, outputs[slot.index]), start) for slot, start in zip(slots, starts, strict=True)]
 
 
-def _scratch_slot(index: int, rule: Rule, storage: Storage, runtime: Runtime | None) -> tuple[Slot, Tensor]:
+def _scratch_slot(
+    index: int, shape: tuple[int, ...], how: str, rule: Rule, storage: Storage, runtime: Runtime | None
+) -> tuple[Slot, Tensor]:
     """A parameter in the middle of training, and its gradient."""
-    (shape, how), device = _UPDATE_CASES[index], _CPU if runtime is None else runtime.device
-    grid = grid_of(shape, storage.scaled or storage.gradient.scaled)
+    device = _CPU if runtime is None else runtime.device
+    grid = grid_of(shape, storage.by_rows or storage.gradient.scaled)
     weight, extra = (_wave(shape, 0), None) if storage.weight.dtype is None else storage.weight.encode(_wave(shape, 0))
     state = {storage.weight.key: extra}
     if storage.average:
         state[storage.average.key] = _wave(shape, 5).clamp(max=0).to(storage.average.dtype)  # half have not started
     for phase, form in enumerate(storage.moments, start=2):
+        if isinstance(form, FactoredMoment):
+            state.update({key: 0.01 * _wave(lines, phase) + 0.02 for key, (lines, _) in form.tensors(shape).items()})
+            continue
         value = 0.1 * _wave(grid if form.scaled else shape, phase)
         state[form.key], state[form.scale_key] = form.encode(value * value + 1e-3 if form.squared else value)
-    own = "plain" if how == "strided" and storage.scaled else how  # scaled state is always contiguous
+    own = "plain" if how == "strided" and storage.contiguous else how
     state = {key: _laid_out(tensor, own, device) for key, tensor in state.items() if tensor is not None}
     state["step"] = torch.full((), 6, dtype=torch.int64, device=device)
     coded = storage.gradient.scaled
@@ -178,6 +201,9 @@ def _values(slot: Slot, output: Tensor) -> dict[str, Tensor]:
     if storage.average:
         values["average"] = buffers[storage.average.key].double()
     for form in storage.moments:
+        if isinstance(form, FactoredMoment):
+            values.update({key: buffers[key] for key in form.keys})
+            continue
         value = form.decode(buffers[form.key], buffers.get(form.scale_key))
         values[form.key] = value[:, : slot.grid[1]] if form.scaled else value
     return values

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -15,8 +15,9 @@ from torch import Tensor
 
 from halfstep.ops.formats.moments import blocks_in
 from halfstep.ops.kernels import abi
-from halfstep.ops.kernels.lists import ListKernels
+from halfstep.ops.kernels.lists import SCRATCH_FLOATS, ListKernels
 from halfstep.ops.kernels.tables import RowTable, SelectionTable
+from halfstep.ops.kernels.tiling import Tiling
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.runtimes.sources import Program, update_program
@@ -26,6 +27,7 @@ from halfstep.ops.step.slot import Kind, Slot
 from halfstep.ops.tensors import memory
 
 _UPDATE_CHUNKS = 1  # the second kind of chunk in a selection; the norm's is the first
+_LINE_ITEMS = SCRATCH_FLOATS + 1
 _group = attrgetter("group")
 
 
@@ -56,7 +58,7 @@ class SlotTables:
         """`source` shows what kind of tensor the gradient will be."""
         storage, buffers, weight = slot.storage, slot.buffers(), slot.weight
         extras = [buffers.get(storage.weight.key), buffers[storage.average.key] if storage.average else None]
-        state = [*extras, *(buffers[moment.key] for moment in storage.moments)]
+        state = [*extras, *(buffers.get(moment.key) for moment in storage.moments)]
         scales = [slot.gradient_scales, None, None, None, *(buffers.get(form.scale_key) for form in storage.moments)]
         for tensor in (weight, *buffers.values(), *scales):
             if tensor is not None and tensor.device != self.runtime.device:
@@ -74,9 +76,18 @@ class SlotTables:
             state_layout=next((self.rows.layout_address(tensor) for tensor in state if tensor is not None), 0),
             data=tuple(map(abi.address_of, [None, weight, *state])),
             scales=tuple(map(abi.address_of, scales)),
+            whole_numel=slot.param.numel(),
         )
+        tiling = None
+        if form := storage.factored:
+            coded_length = length if storage.gradient.scaled else 0
+            tiling = Tiling.of(
+                form.matrices(weight.shape), self.runtime.tile_columns, bool(storage.relative), coded_length
+            )
+            row.factors, row.whole_rows = tiling.factors, form.matrices(slot.param.shape).rows
+            row.row_means, row.column_means = (buffers[key].data_ptr() for key in form.keys)
         self.rows.set(slot.index, row)
-        self.lists.bind(slot.index, source, scales=slot.gradient_scales)
+        self.lists.bind(slot.index, source, scales=slot.gradient_scales, tiling=tiling)
         self.chunks[slot.index] = -(-lines * blocks_in(length) // self.runtime.update_chunk_blocks)
 
     def select(self, kinds: Sequence[Kind]) -> KernelUpdate:
@@ -99,12 +110,27 @@ class KernelUpdate:
         self.tables, self._runtime = tables, tables.runtime
         slots = list(itertools.chain.from_iterable(kind.slots for kind in kinds))
         indices = list(itertools.chain.from_iterable(kind.indices for kind in kinds))
-        chunks = (map(counts.__getitem__, indices) for counts in (tables.lists.chunks, tables.chunks))
+        chunks: list[Iterable[int]] = [
+            map(counts.__getitem__, indices) for counts in (tables.lists.chunks, tables.chunks)
+        ]
+        if any(kind.first.storage.factored for kind in kinds):
+            tilings = list(map(tables.lists.tilings.get, indices))
+            chunks.append([tiling.scratch_floats if tiling else 0 for tiling in tilings])
+            chunks.append([tiling.line_items if tiling else 0 for tiling in tilings])
         self.selection = SelectionTable(self._runtime, indices, *chunks)
         ends = itertools.pairwise(itertools.accumulate((len(kind.slots) for kind in kinds), initial=0))
         self._batches = [
             _Batch(kind.first.rule, update_program(kind.first.rule, kind.first.storage), *span)
             for kind, span in zip(kinds, ends, strict=True)
+        ]
+        self._factored = [
+            batch for batch, kind in zip(self._batches, kinds, strict=True) if kind.first.storage.factored
+        ]
+        self._shared_columns = [
+            (slot.index, entry)
+            for batch in self._factored
+            for entry, slot in enumerate(slots[batch.start : batch.stop], batch.start)
+            if slot.shares_columns
         ]
         self._by_rule = []
         for _, run in itertools.groupby(self._batches, attrgetter("rule")):
@@ -117,7 +143,7 @@ class KernelUpdate:
             prepared=tables.prepared.data_ptr(),
         )
         self._buffers = [tables.prepared]
-        self._layerwise = [batch for batch in self._batches if batch.rule.layer_factor]
+        self._layerwise = [batch for batch in self._batches if batch.rule.layerwise]
         if self._layerwise:
             shapes = (self.selection.first_chunks[_UPDATE_CHUNKS][-1], 2), (tables.count, 2)
             partials, self._layer_sums = (memory.zeros(shape, torch.float64, self._runtime.device) for shape in shapes)
@@ -130,6 +156,8 @@ class KernelUpdate:
         self.selection.point_at(list(map(step.sources.__getitem__, indices)), destinations)
         self._runtime.hold(self._buffers)
         self._args.rows = self.tables.rows.send()
+        if self._factored:
+            self._args.scratch = self.tables.lists.scratch_for(self.selection)
 
     def square_sums(self, step: Step) -> Tensor:
         return self.tables.lists.square_sums(self.selection)
@@ -159,6 +187,21 @@ class KernelUpdate:
             self._prepare_rule(args, batch, groups, step.hypers)
             step.counted.append(self.selection.indices[batch.start : batch.stop])
 
+    def fold_factors(self, step: Step) -> dict[int, Tensor]:
+        lists = self.tables.lists
+        if self._factored and not step.measured:
+            lists.measure_factored(self.selection, [(batch.start, batch.stop) for batch in self._factored])
+        step.moved += [self.selection.indices[batch.start : batch.stop] for batch in self._factored]
+        self._launch_over_lines("fold_factors")
+        norms = {}
+        for index, entry in self._shared_columns:
+            start = self.selection.first_chunks[SCRATCH_FLOATS][entry]
+            norms[index] = lists.scratch[start : start + lists.tilings[index].factors.columns]
+        return norms
+
+    def advance_factors(self, step: Step) -> None:
+        self._launch_over_lines("advance_factors")
+
     def layer_squares(self, step: Step) -> Tensor | None:
         """The squared norms of each slot's weight and update. The caller may replace them before `update`."""
         if not self._layerwise:
@@ -177,10 +220,25 @@ class KernelUpdate:
                 step.moved.append(self.selection.indices[batch.start : batch.stop])
                 self._launch(batch, "update")
 
+    def launch_range(self, batch: _Batch, name: str, first: int, stop: int) -> None:
+        """Every pass over the state's elements comes here, with some of a batch's work items.
+
+        They walk each tensor in order, and the results do not depend on how the range is cut.
+        """
+        self._args.first_chunk = first
+        self._runtime.launch(self._runtime.kernel(batch.program, name), self._args, stop - first)
+
     def _launch(self, batch: _Batch, name: str) -> None:
         first_chunks = self.selection.first_chunks[_UPDATE_CHUNKS]
-        self._args.first_chunk = first = first_chunks[batch.start]
-        self._runtime.launch(self._runtime.kernel(batch.program, name), self._args, first_chunks[batch.stop] - first)
+        self.launch_range(batch, name, first_chunks[batch.start], first_chunks[batch.stop])
+
+    def _launch_over_lines(self, name: str) -> None:
+        for batch in self._factored:
+            args, first_items = abi.UpdateArgs.from_buffer_copy(self._args), self.selection.first_chunks[_LINE_ITEMS]
+            args.selection, args.first_chunk = self.selection.struct(_LINE_ITEMS), first_items[batch.start]
+            self._runtime.launch(
+                self._runtime.kernel(batch.program, name), args, first_items[batch.stop] - args.first_chunk
+            )
 
     def _prepare_rule(self, args: abi.PrepareArgs, batch: _Batch, groups: set[int], hypers: Sequence[Hyper]) -> None:
         names = ("ema_decay", *batch.rule.hyperparameters)

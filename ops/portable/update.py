@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from halfstep.ops.formats.factored import FactoredMoment
 from halfstep.ops.formats.gradients import CodedGradient
-from halfstep.ops.formats.moments import MomentFormat, blocks_in
+from halfstep.ops.formats.moments import MomentFormat, RelativeMoment, ScaledMoment, blocks_in
 from halfstep.ops.formats.noise import Noise, noise_key
 from halfstep.ops.formats.rounding import widen
+from halfstep.ops.formats.weights import KahanWeight
+from halfstep.ops.portable.factored import FactorStep
 from halfstep.ops.portable.lists import square_sums
 from halfstep.ops.portable.pieces import Piece, pieces_of
 from halfstep.ops.rule import Hyper
@@ -52,6 +56,7 @@ class PortableUpdate:
     def __init__(self, device: torch.device, slots: Sequence[Slot], count: int) -> None:
         self._device, self.slots, self._count = device, slots, count
         self._layer_sums: Tensor | None = None
+        self._factors: dict[int, FactorStep] = {}
 
     def point(self, step: Step) -> None:
         refuse_released(step.sources[slot.index] for slot in self.slots)
@@ -69,8 +74,21 @@ class PortableUpdate:
     def prepare(self, step: Step) -> None:
         """Each tensor works out its own coefficients."""
 
+    def fold_factors(self, step: Step) -> dict[int, Tensor]:
+        factored = [slot for slot in self.slots if slot.storage.factored]
+        self._factors = {each.slot.index: each.measure_lines() for each in self._tensor_steps(factored, step)}
+        norms = {slot: self._factors[slot.index].fold() for slot in factored}
+        return {slot.index: norm for slot, norm in norms.items() if slot.shares_columns}
+
+    def advance_factors(self, step: Step) -> None:
+        for each in self._tensor_steps([slot for slot in self.slots if slot.storage.factored], step):
+            assert each.rule.factoring is not None
+            step.moved.append([each.slot.index])
+            count = each.count.to(scalar_dtype(self._device))
+            each.factors.advance(*each.rule.factoring.averaging(each.hyper, count), each.skipped)
+
     def layer_squares(self, step: Step) -> Tensor | None:
-        layerwise = [slot for slot in self.slots if slot.rule.layer_factor]
+        layerwise = [slot for slot in self.slots if slot.rule.layerwise]
         if layerwise:
             sums = [torch.zeros(2, dtype=scalar_dtype(self._device), device=self._device)] * self._count
             for tensor_step in self._tensor_steps(layerwise, step):
@@ -83,17 +101,23 @@ class PortableUpdate:
         for tensor_step in self._tensor_steps([slot for slot in self.slots if step.updates(slot.rule)], step):
             step.moved.append([tensor_step.slot.index])
             tensor_step.apply(None if sums is None else sums[tensor_step.slot.index].sqrt())
+        self._factors = {}
 
     def _tensor_steps(self, slots: Sequence[Slot], step: Step) -> Iterator[_TensorStep]:
         groups = dict.fromkeys(slot.group for slot in slots)
         rates = {group: scalar_on(self._device, step.hypers[group].lr) for group in groups}
         for slot in slots:
-            numbers = {**vars(step.hypers[slot.group]), "lr": rates[slot.group], "coarse_moments": slot.storage.coarse}
-            yield _TensorStep(slot, step, Hyper(**numbers))
+            numbers = {
+                **vars(step.hypers[slot.group]),
+                "lr": rates[slot.group],
+                "factored": bool(slot.storage.factored),
+            }
+            yield _TensorStep(slot, step, Hyper(**numbers), self._factors.get(slot.index))
 
 
 class _TensorStep:
-    def __init__(self, slot: Slot, step: Step, hyper: Hyper) -> None:
+    def __init__(self, slot: Slot, step: Step, hyper: Hyper, factors: Any) -> None:
+        self.factors: FactorStep = factors
         self.slot, self.hyper, self.rule, self.storage = slot, hyper, slot.rule, slot.storage
         self.grad, self.weight, self.buffers = slot.walked(step.sources[slot.index]), slot.weight, slot.buffers()
         self.output = step.destinations[slot.index] if step.destinations else None
@@ -107,10 +131,18 @@ class _TensorStep:
             self.skipped = skipped.to(self.grad.device)  # type: ignore[union-attr]
             self.factor = None if factor is None else scalar_on(self.grad.device, factor)
 
+    def measure_lines(self) -> FactorStep:
+        form = self.storage.factored
+        assert form is not None
+        factors = FactorStep(form, self.buffers, form.matrices(self.weight.shape), form.matrices(self.slot.param.shape))
+        for piece in pieces_of(*self.slot.grid, self.weight.device):
+            factors.include(piece, self._gradient(piece))
+        return factors
+
     def layer_squares(self) -> Tensor:
         dtype = scalar_dtype(self.grad.device)
         sums = torch.zeros(2, dtype=dtype, device=self.grad.device)
-        for _, value, delta, _ in self._deltas():
+        for _, value, delta, _ in self._deltas(self.rule.direction or self.rule.delta):
             squares = torch.stack([value * value, delta * delta])
             sums = sums + torch.where(squares < torch.inf, squares, 0).sum((1, 2), dtype=dtype)
         return sums
@@ -118,7 +150,9 @@ class _TensorStep:
     def apply(self, norms: Any) -> None:
         key = noise_key(self.noise_seed, self.count) if self.storage.stochastic else None
         factor = self.rule.layer_factor(self.hyper, norms[0], norms[1]) if self.rule.layer_factor else None
-        for piece, value, delta, moments in self._deltas():
+        if self.rule.direction:
+            self.hyper.weight_rms, self.hyper.direction_rms = norms / math.sqrt(max(self.slot.param.numel(), 1))
+        for piece, value, delta, moments in self._deltas(self.rule.delta):
             noise = None if key is None else Noise(key, self.slot.noise_offset + piece.first, piece.shape)
             delta = delta if factor is None else delta * factor
             if not self.slot.has_output:
@@ -129,45 +163,69 @@ class _TensorStep:
         step = self.buffers["step"]
         step.copy_(self.count if self.skipped is None else torch.where(self.skipped, step, self.count))
 
-    def _deltas(self) -> Iterator[tuple[Piece, Tensor, Tensor, list[Tensor]]]:
+    def _deltas(self, formula: Callable[..., Tensor]) -> Iterator[tuple[Piece, Tensor, Tensor, list[Tensor]]]:
         form, count = self.storage.weight, self.count.to(scalar_dtype(self.grad.device))
-        dtype = torch.promote_types(self.weight.dtype, torch.float32)
-        largest = torch.finfo(dtype).max
         for piece in pieces_of(*self.slot.grid, self.weight.device):
-            grad = _decoded(self.storage.gradient, piece, self.grad, self.slot.gradient_scales).to(dtype)
-            grad = grad if self.factor is None else grad * self.factor
+            grad, moments = self._gradient(piece), self._moments(piece)
             if self.slot.has_output:
                 value = torch.zeros_like(grad)
             else:
-                value = form.decode(piece.read(self.weight), self._read(piece, form.key))
-            moments = [
-                _decoded(moment, piece, self.buffers[moment.key], self.buffers.get(moment.scale_key))
-                for moment in self.storage.moments
-            ]
+                value = form.decode(piece.read(self.weight), self._read(piece.stored_as(form.stored_length), form.key))
             # Masks use infinite weights. Decaying a finite stand-in leaves them infinite instead of NaN.
-            delta = self.rule.delta(self.hyper, count, value.clamp(-largest, largest), grad, moments)
-            yield piece, value, delta, moments
+            largest = torch.finfo(grad.dtype).max
+            yield piece, value, formula(self.hyper, count, value.clamp(-largest, largest), grad, moments), moments
+
+    def _gradient(self, piece: Piece) -> Tensor:
+        grad = _decoded(self.storage.gradient, piece, self.grad, self.slot.gradient_scales)
+        grad = grad.to(torch.promote_types(self.weight.dtype, torch.float32))
+        return grad if self.factor is None else grad * self.factor
+
+    def _moments(self, piece: Piece) -> list[Tensor]:
+        moments = [
+            self.factors.roots(piece, old=False)
+            if isinstance(form, FactoredMoment)
+            else _decoded(form, piece, self.buffers[form.key], self.buffers.get(form.scale_key))
+            for form in self.storage.moments
+        ]
+        for position, form in enumerate(self.storage.moments):
+            if isinstance(form, RelativeMoment):
+                is_factored = isinstance(form.divisor, FactoredMoment)
+                root = self.factors.roots(piece, old=True) if is_factored else moments[form.divisor_position].sqrt()
+                moments[position] = moments[position] * root
+        return moments
 
     def _move_weight(self, piece: Piece, value: Tensor, delta: Tensor, noise: Any) -> None:
         form, average = self.storage.weight, self.storage.average
-        dither = noise.bits() if form.stochastic else None
-        weight, extra = form.add(piece.read(self.weight), self._read(piece, form.key), delta, dither)
+        dither, extra_piece = noise.bits() if form.stochastic else None, piece.stored_as(form.stored_length)
+        if isinstance(form, KahanWeight):
+            weight, extra = form.add(piece.read(self.weight), self._read(extra_piece, form.key), delta, dither)
+        else:
+            weight, extra = form.encode(value + delta, dither)
         if average:
             after, stored, decay = form.decode(weight, extra), self._read(piece, average.key), self.hyper.ema_decay
             self._write(piece, average.key, average.follow(stored, value, after, decay, noise.bits(True)))
         piece.write(self.weight, weight, self.skipped)
-        self._write(piece, form.key, extra)
+        self._write(extra_piece, form.key, extra)
 
     def _store_moments(self, piece: Piece, moments: list[Tensor], noise: Any) -> None:
-        pairs = list(zip(self.storage.moments, moments, strict=True))
+        forms = self.storage.moments
+        held = [
+            value.sqrt() if form.scaled and form.squared else value for form, value in zip(forms, moments, strict=True)
+        ]
+        for position, form in enumerate(forms):
+            if isinstance(form, RelativeMoment):
+                held[position] = form.ratio(held[position], held[form.divisor_position])
         if self.storage.scaled:
             # An element whose moments overflowed starts again from zero, so that it cannot spoil its block's scale.
-            total: Any = sum(value.sqrt() if form.squared else value for form, value in pairs)
-            healthy = total.abs() < torch.inf
-        for form, value in pairs:
-            if form.scaled and not isinstance(form, CodedGradient):
-                value = torch.where(healthy, value, 0)
-            stored, scales = form.encode(value, noise.bits(form.squared) if form.stochastic else None)
+            healthy = sum(held[1:], held[0]).abs() < torch.inf
+        for form, value in zip(forms, held, strict=True):
+            if isinstance(form, FactoredMoment):
+                continue
+            dither = noise.bits(form.squared) if form.stochastic else None
+            if isinstance(form, ScaledMoment) and not isinstance(form, CodedGradient):
+                stored, scales = form.encode_finite(torch.where(healthy, value, 0), dither)
+            else:
+                stored, scales = form.encode(value, dither)
             self._write(piece.stored_as(form.stored_length), form.key, stored)
             self._write(piece.stored_as(blocks_in), form.scale_key, scales)
 

@@ -20,6 +20,7 @@ class Runtime(ABC):
     name: str
     update_chunk_blocks: int  # blocks in one work item of an update
     list_chunk_elements: int  # elements in one work item of a norm or a copy
+    tile_columns = 256  # the width of a work item of the norm, where a moment is factored
 
     def __init__(self, device: torch.device, kind: str) -> None:
         self.device = device

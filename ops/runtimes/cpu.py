@@ -52,6 +52,7 @@ class CpuRuntime(Runtime):
     name = "cpu"
     update_chunk_blocks = 512
     list_chunk_elements = 1 << 16
+    tile_columns = 2048
 
     def __init__(self, path: str) -> None:
         super().__init__(torch.device("cpu"), path)

@@ -39,15 +39,17 @@ def source_files() -> dict[str, str]:
 def update_program(rule: Rule, storage: Storage) -> Program:
     moments = [moment.cpp_type() for moment in storage.moments]
     moments += ["NoMoment"] * (MAX_MOMENTS - len(moments))
-    layerwise = rule.layer_factor is not None
+    factored = storage.factored is not None
     lines = [
         f"using Grad = {storage.gradient.cpp_type()};",
         f"using Weight = {storage.weight.cpp_type()};",
         f"using Average = {storage.average.cpp_type() if storage.average else 'NoAverage'};",
         *(f"using Moment{number} = {moment};" for number, moment in enumerate(moments)),
-        f"constexpr bool kCoarseMoments = {cpp_bool(storage.coarse)};",
-        f"#define HS_LAYERWISE {int(layerwise)}",
-        f"constexpr bool kLayerwise = {cpp_bool(layerwise)};",
+        f"#define HS_FACTORED {int(factored)}",
+        f"#define HS_LAYERWISE {int(rule.layerwise)}",
+        f"constexpr bool kFactored = {cpp_bool(factored)};",
+        f"constexpr bool kLayerwise = {cpp_bool(rule.layer_factor is not None)};",
+        f"constexpr bool kAdaptive = {cpp_bool(rule.direction is not None)};",
         f"struct Hyper {{ double {', '.join(('lr', *rule.hyperparameters))}; }};",
         rule.source or "",
         "" if rule.cpp_type == "Rule" else f"using Rule = {rule.cpp_type};",

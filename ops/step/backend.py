@@ -50,6 +50,12 @@ class Update(Protocol):
     def prepare(self, step: Step) -> None:
         """If this counts the step, it lists the slots in `step.counted`."""
 
+    def fold_factors(self, step: Step) -> dict[int, Tensor]:
+        """Advances the rows of factored moments. Returns the columns' norms for the slots that `shares_columns`."""
+
+    def advance_factors(self, step: Step) -> None:
+        """Advances their columns. The caller may have overwritten those norms."""
+
     def layer_squares(self, step: Step) -> Tensor | None:
         """The squared norms of each slot's weight and update. The caller may replace them before `update`."""
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from halfstep.ops.rule import Hyper, Rule, TwoStageRule
 from halfstep.ops.step.plan import Selection
+from halfstep.ops.step.ranks import join_norms
 from halfstep.ops.step.result import Correction, StepResult, decide, scalar_dtype
 from halfstep.ops.step.shares import Shares
 from halfstep.ops.step.slot import Slot
@@ -45,6 +46,11 @@ class Step:
     @property
     def divisor(self) -> float | Tensor:
         return 1.0 if self.scale is None else self.scale
+
+    @property
+    def measured(self) -> bool:
+        """Whether a phase has read the gradients for their norm."""
+        return self.result is not None or self.shares is not None
 
     def updates(self, rule: Rule) -> bool:
         """A rule in two stages waits until it is given somewhere to write."""
@@ -85,6 +91,17 @@ def prepare(step: Step) -> None:
         backend.prepare(step)
 
 
+def advance_factors(step: Step) -> None:
+    """Advances the rows and columns of factored moments, from sums that measuring has left."""
+    if not step.selection.any_factored:
+        return
+    norms = {index: norm for backend in step.selection.updates for index, norm in backend.fold_factors(step).items()}
+    slots = step.selection.plan.slots
+    join_norms([(slots[index].param, norms[index]) for index in sorted(norms)])
+    for backend in step.selection.updates:
+        backend.advance_factors(step)
+
+
 def measure_layers(step: Step) -> None:
     """Takes the norms of each weight and of its update, for rules such as LAMB."""
     parts = [sums for backend in step.selection.updates if (sums := backend.layer_squares(step)) is not None]
@@ -113,8 +130,8 @@ def mark_changed(step: Step) -> None:
     torch.autograd.graph.increment_version(step.selection.params)
 
 
-ORDINARY = (point, measure, prepare, measure_layers, update, transform, mark_changed)
-RELEASED = (point, measure_by_shares, prepare, measure_layers, update, transform, mark_changed)
+ORDINARY = (point, measure, prepare, advance_factors, measure_layers, update, transform, mark_changed)
+RELEASED = (point, measure_by_shares, prepare, advance_factors, measure_layers, update, transform, mark_changed)
 ONE_PASS = (point, prepare, update)
 
 

@@ -88,6 +88,7 @@ class Selection:
         for kind in kinds:
             by_backend[kind.first.backend].append(kind)
         self.updates = [tables[backend].select(share) for backend, share in by_backend.items()]
+        self.any_factored = any(kind.first.storage.factored for kind in kinds)
         self.shard_sum = None
         if plan.any_sharded:
             slots = [slot for kind in kinds for slot in kind.slots]

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep.errors import ConfigError
-from halfstep.ops.tensors.sharding import is_sharded, local_part
+from halfstep.ops.step.result import scalar_dtype
+from halfstep.ops.tensors.sharding import is_sharded, local_part, sum_over
 
 _LOST_IN_PICKLING = "lost in pickling"
 
@@ -78,14 +79,22 @@ class _MeshSum:
 
 def sum_over_shards(values: Tensor, param: Any) -> Tensor:
     """Over the ranks that hold different parts of this parameter. It may overwrite `values`."""
-    if not is_sharded(param):
-        return values
-    mesh = param.device_mesh
-    total = values if values.device.type == mesh.device_type else values.to(mesh.device_type)
-    for dim, placement in enumerate(param.placements):
-        if not placement.is_replicate() and mesh.size(dim) > 1:
-            dist.all_reduce(total, group=mesh.get_group(dim))
-    return total.to(values.device)
+    for dim, placement in enumerate(param.placements if is_sharded(param) else ()):
+        if not placement.is_replicate() and param.device_mesh.size(dim) > 1:
+            values = sum_over(values, param.device_mesh.get_group(dim))
+    return values
+
+
+def join_norms(norms: Sequence[tuple[Any, Tensor]]) -> None:
+    """Replaces each vector of norms by those over all the shards of the parameter beside it."""
+    families: dict[Any, list[tuple[Any, Tensor]]] = defaultdict(list)
+    for param, vector in norms:
+        families[param.device_mesh, param.placements, vector.device].append((param, vector))
+    for members in families.values():
+        vectors = [vector for _, vector in members]
+        squares = torch.cat(vectors).to(scalar_dtype(vectors[0].device)).square_()
+        joined = sum_over_shards(squares, members[0][0]).sqrt_().to(vectors[0].dtype)
+        torch.split_with_sizes_copy(joined, list(map(len, vectors)), out=vectors)
 
 
 def _shard_count(tensor: Any) -> int:

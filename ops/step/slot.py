@@ -15,7 +15,7 @@ from halfstep.ops.formats.storage import Storage
 from halfstep.ops.formats.weights import Output
 from halfstep.ops.rule import Rule, TwoStageRule
 from halfstep.ops.step.backend import Backend
-from halfstep.ops.tensors.sharding import local_part
+from halfstep.ops.tensors.sharding import is_sharded, local_part
 
 
 class Stage(NamedTuple):
@@ -60,6 +60,11 @@ class Slot:
     @property
     def has_output(self) -> bool:
         return isinstance(self.storage.weight, Output)
+
+    @property
+    def shares_columns(self) -> bool:
+        """Whether other ranks hold more rows of the matrix whose second moment is factored."""
+        return bool(self.storage.replicated_keys) and is_sharded(self.param)
 
     def walked(self, tensor: Tensor) -> Tensor:
         """A tensor of the parameter's shape, with its elements in the order of the walk."""

@@ -2,61 +2,76 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfstep.errors import ConfigError
-from halfstep.ops.rule import Hyper, Moment, bias_correction
-from halfstep.optimizers.common.options import parse_option
+from halfstep.ops.rule import Factoring, Hyper, Moment, Rule, bias_correction
+from halfstep.optimizers.common.options import Group, parse_option
 from halfstep.optimizers.registration import FusedConfig
 
 SOURCE = '#include "rules/adam.h"'
 HYPERPARAMETERS = ("beta1", "beta2", "eps", "weight_decay")
 
+_LARGEST_FACTORED_STEP = 5  # in units of lr
+_FACTORING = Factoring("exp_avg_sq", lambda h, step: (1 - h.beta2, 0.0))
+
 
 def moments_of(amsgrad: bool = False) -> tuple[Moment, ...]:
     maximum = [Moment("max_exp_avg_sq", squared=True, running_max=True)] if amsgrad else []
-    return Moment("exp_avg"), Moment("exp_avg_sq", squared=True), *maximum
+    return Moment("exp_avg", relative_to="exp_avg_sq"), Moment("exp_avg_sq", squared=True), *maximum
 
 
-def advance(
-    h: Hyper, step: Tensor, grad: Tensor, moments: list[Tensor], grad_weight: float | None = None
-) -> tuple[Tensor, Tensor]:
-    """Moves the averages on, and returns the first and second moments to step by."""
-    rate = 1 - h.beta1 if grad_weight is None else grad_weight
-    first = moments[0] = h.beta1 * moments[0] + rate * grad
-    moments[1] = h.beta2 * moments[1] + (1 - h.beta2) * grad * grad
+def is_factored(group: Group) -> bool:
+    factored = "second_moment" in group and parse_option("second_moment", group["second_moment"], "") == "factored"
+    if factored and group.get("amsgrad"):
+        raise ConfigError("amsgrad keeps a maximum for each element, so it needs second_moment='full'.")
+    return factored
+
+
+def adam_rule(delta: Callable[..., Tensor], cpp_type: str, amsgrad: bool, factored: bool) -> Rule:
+    return Rule(
+        moments_of(amsgrad), HYPERPARAMETERS, delta, SOURCE, cpp_type, factoring=_FACTORING if factored else None
+    )
+
+
+def advance(h: Hyper, grad: Tensor, moments: list[Tensor], grad_weight: float | None = None) -> tuple[Tensor, Tensor]:
+    """Moves the averages on, and returns the first moment and the root to divide it by."""
+    moments[0] = torch.add(h.beta1 * moments[0], grad, alpha=1 - h.beta1 if grad_weight is None else grad_weight)
+    if h.factored:
+        return moments[0], moments[1]
+    moments[1] = torch.addcmul(h.beta2 * moments[1], grad, grad, value=1 - h.beta2)
     if len(moments) == 3:
         moments[2] = torch.maximum(moments[2], moments[1])
-    if h.coarse_moments:
-        first = _bound_step(h, step, moments, rate / (1 - h.beta1))
-    return first, moments[-1]
+    return moments[0], moments[-1].sqrt()
 
 
-def _bound_step(h: Hyper, step: Tensor, moments: list[Tensor], gain: float) -> Tensor:
-    """`StepBound` of csrc/rules/adam.h, which explains it."""
-    largest = gain * max(4.9, 1.25 * (1 - h.beta1) / math.sqrt(1 - h.beta2))
-    limit = moments[-1].sqrt() * (largest * bias_correction(h.beta1, step) / bias_correction(h.beta2, step).sqrt())
-    first = _within(moments[0], 4 * limit) if len(moments) == 3 else moments[0]
-    allowed = _within(first, limit)
-    moments[0] = first + (max(math.sqrt(h.beta2) / h.beta1 - 1, 0) if h.beta1 else 0) * (first - allowed)
-    return allowed
-
-
-def _within(value: Tensor, limit: Tensor) -> Tensor:
-    return torch.minimum(torch.maximum(value, -limit), limit)
+def held(h: Hyper, step: Tensor) -> Tensor:
+    """A lone gradient can be far above the means of its row and column. One that is not finite stays so."""
+    if not h.factored:
+        return step
+    largest = (_LARGEST_FACTORED_STEP * h.lr).to(step.dtype)
+    return step.clamp(-largest, largest) + step * 0
 
 
 def corrected_lr(h: Hyper, step: Tensor) -> Tensor:
     return h.lr * bias_correction(h.beta2, step).sqrt() / bias_correction(h.beta1, step)
 
 
-def adam_defaults(lr: Any, betas: Any, eps: Any, weight_decay: Any) -> dict[str, Any]:
-    return {"lr": lr, "betas": parse_option("betas", betas, (0.9, 0.999)), "eps": eps, "weight_decay": weight_decay}
+def adam_defaults(lr: Any, betas: Any, eps: Any, weight_decay: Any, second_moment: Any = "full") -> dict[str, Any]:
+    # Only when it is set, for the reason that keywords.py gives.
+    factored = {} if second_moment == "full" else {"second_moment": second_moment}
+    return {
+        "lr": lr,
+        "betas": parse_option("betas", betas, (0.9, 0.999)),
+        "eps": eps,
+        "weight_decay": weight_decay,
+        **factored,
+    }
 
 
 @dataclass
@@ -79,3 +94,13 @@ class AdamFamilyConfig(FusedConfig):
                     raise ConfigError(f"{shorthand} means {option}={value}, but {option} is {keywords[option]}.")
                 keywords[option] = value
         return keywords
+
+
+@dataclass
+class AdamConfig(AdamFamilyConfig):
+    """For the Adams proper, which LAMB is not."""
+
+    second_moment: str = field(default="full", kw_only=True)
+
+    def keywords(self) -> dict[str, Any]:
+        return {key: value for key, value in super().keywords().items() if (key, value) != ("second_moment", "full")}

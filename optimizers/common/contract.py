@@ -25,10 +25,19 @@ FORMATS: tuple[tuple[torch.dtype, dict[str, str]], ...] = (
     (torch.bfloat16, {"moments": "int8", "weights": "split8"}),
     (torch.bfloat16, {"moments": "bf16", "weights": "kahan"}),
     (torch.float16, {"moments": "fp32", "weights": "master", "rounding": "nearest"}),
-    (torch.bfloat16, {"moments": "int4", "weights": "split8"}),
+    (torch.bfloat16, {"moments": "int4", "weights": "split4"}),
 )
 # The mean error that a format may leave, as a share of the mean update.
-_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-3, "bf16": 1e-2, "int8": 3e-2, "int4": 0.4, "split8": 1e-3, "kahan": 1e-3}
+_TOLERANCES = {
+    "fp32": 1e-4,
+    "fp16": 1e-3,
+    "bf16": 1e-2,
+    "int8": 3e-2,
+    "int4": 0.4,
+    "split8": 1e-3,
+    "split4": 1e-2,
+    "kahan": 1e-3,
+}
 # Large enough for scaled moments, with rows that end in a short block; then small, empty and 0-dim tensors.
 _SHAPES = ((24, 200), (3, 5), (0, 4), (131,), ())
 

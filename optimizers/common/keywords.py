@@ -11,7 +11,7 @@ from torch import Tensor
 
 MomentsName = Literal["fp32", "bf16", "fp16", "int8", "int4"]
 Moments = MomentsName | torch.dtype
-Weights = Literal["auto", "native", "master", "split16", "split8", "kahan"]
+Weights = Literal["auto", "native", "master", "split16", "split8", "split4", "kahan"]
 Rounding = Literal["stochastic", "nearest"]
 Backend = Literal["auto", "fused", "portable"]
 Gradients = Literal["native", "fp32", "int8", "release"]
@@ -56,7 +56,7 @@ _DESCRIPTIONS = """
 Args:
     moments: How the running averages are stored: "fp32", "bf16", "fp16", "int8" or "int4", or the torch dtype.
     weights: How a 16-bit weight keeps the bits that it has no room for: "auto", "native" (it does not),
-        "master", "split16", "split8" or "kahan".
+        "master", "split16", "split8", "split4" or "kahan".
     rounding: How values are rounded to a narrow format: "stochastic" or "nearest".
     backend: "fused" for compiled kernels, "portable" for torch operations, or "auto" for kernels where they run.
     max_grad_norm: Clips the norm of all gradients together, so all groups share it. None or 0 does not clip.

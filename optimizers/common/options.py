@@ -27,6 +27,7 @@ CHOICES = {
 FLOAT_NAMES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MOMENT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "int8": "int8"}
 _BETA_POSITIONS = {"beta1": 0, "beta2": 1, "beta3": 2}
+_EPS_POSITIONS = {"eps1": 0, "eps2": 1}
 _UNLISTED_GROUP_KEYS = ("ema_storage", "offload")
 # A schedule that ends at zero may miss it by a rounding error.
 _LR_SLACK = 1e-12
@@ -50,9 +51,11 @@ def unlisted(group: Group, name: str) -> Any:
 
 def parse_option(name: str, value: Any, default: Any = None) -> Any:
     if name == "lr":
-        return _parse_lr(value)
+        return None if value is None else _parse_lr(value)  # hyper_of refuses None if the rule needs an lr
+    if name == "eps" and isinstance(default, tuple):
+        return tuple(parse_in_range(name, item, limit=math.inf) for item in _items(name, value, default))
     if name == "betas":
-        return _parse_betas(value, len(default) if isinstance(default, tuple) else None)
+        return tuple(_parse_beta(f"betas[{at}]", item) for at, item in enumerate(_items(name, value, default)))
     if name in ("eps", "weight_decay") or (name == "max_grad_norm" and value is not None):
         return parse_in_range(name, value, limit=math.inf, closed=name == "max_grad_norm")
     if name == "offload_buffer_mb" and not 0 < (value := parse_number(name, value)) < math.inf:
@@ -90,7 +93,7 @@ def parse_float_name(name: str, value: Any) -> str:
 
 def hyper_of(group: Group, rule: Rule) -> Hyper:
     """The rule's numbers as they are now. Schedulers and users rewrite them at any time, so they are checked again."""
-    lr = group["lr"]
+    lr = group["lr"] if rule.needs_lr else 0.0
     values = {"lr": lr if type(lr) is float and -_LR_SLACK < lr < math.inf else _parse_lr(lr)}
     values["ema_decay"] = (
         parse_in_range("ema_decay", group["ema_decay"], limit=1) if keeps_average(group, rule) else 0.0
@@ -103,6 +106,8 @@ def hyper_of(group: Group, rule: Rule) -> Hyper:
             values[name] = parse_number(name, parse_option(name, group[name]))
         elif name in _BETA_POSITIONS and len(group.get("betas", ())) > _BETA_POSITIONS[name]:
             values[name] = parse_in_range(name, group["betas"][_BETA_POSITIONS[name]], limit=1)
+        elif name in _EPS_POSITIONS and "eps" in group:
+            values[name] = parse_option("eps", group["eps"], (1e-30, 1e-3))[_EPS_POSITIONS[name]]
         else:
             raise ConfigError(f"The rule needs {name!r}, which is not among the optimizer's defaults.")
     return Hyper(**values)
@@ -132,11 +137,14 @@ def _parse_lr(value: Any) -> float | Tensor:
     return value
 
 
-def _parse_betas(value: Any, count: int | None) -> tuple[float | Tensor, ...]:
+def _items(name: str, value: Any, default: Any) -> Collection[Any]:
+    """Of a list or its text. A tuple as the default says how many there must be."""
+    count = len(default) if isinstance(default, tuple) else None
     items = value.strip().strip("()[]").rstrip(", ").split(",") if isinstance(value, str) else value
     if not isinstance(items, Collection) or len(items) != (count or len(items)):
-        raise ConfigError(f"betas must be {count or 'a list of'} numbers, such as (0.9, 0.999), not {value!r}.")
-    return tuple(_parse_beta(f"betas[{position}]", item) for position, item in enumerate(items))
+        example = default if count else (0.9, 0.999)
+        raise ConfigError(f"{name} must be {count or 'a list of'} numbers, such as {example}, not {value!r}.")
+    return items
 
 
 def _parse_beta(name: str, value: Any) -> float | Tensor:

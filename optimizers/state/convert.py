@@ -20,7 +20,6 @@ from halfstep.ops.kernels.abi import DTYPE_CODES
 from halfstep.ops.rule import Rule
 from halfstep.ops.tensors.layout import is_released, rows_of
 from halfstep.ops.tensors.sharding import as_part_of, is_sharded, local_part, placed_like
-from halfstep.optimizers.state import moment_values
 from halfstep.optimizers.state.allocate import State, StateError, new_state
 from halfstep.optimizers.state.edits import understood
 from halfstep.optimizers.state.moment_values import overwrite_moments, read_moment
@@ -82,10 +81,6 @@ def sendable(state: State) -> State:
         return state
     pairs = local_part(low_bits).contiguous().unsqueeze(-1).view(torch.uint8)
     return {**state, SplitWeight.key: as_part_of(pairs, low_bits, (*low_bits.shape, 2))}
-
-
-def write_moment(state: State, form: MomentFormat, value: Tensor) -> None:
-    moment_values.write_moment(state, form, value, value)
 
 
 def format_keys(storage: Storage) -> list[str]:

@@ -12,9 +12,10 @@ from halfstep.ops.formats.factored import FactoredMoment, relative_columns
 from halfstep.ops.formats.moments import MomentFormat, RelativeMoment
 from halfstep.ops.formats.rounding import widen
 from halfstep.ops.formats.storage import Storage
+from halfstep.ops.rule import Rule
 from halfstep.ops.step.ranks import sum_over_shards
 from halfstep.ops.tensors.layout import rows_of
-from halfstep.ops.tensors.sharding import local_part
+from halfstep.ops.tensors.sharding import as_part_of, local_part
 from halfstep.optimizers.state.allocate import State
 
 
@@ -32,6 +33,17 @@ def read_moment(state: Mapping[str, Any], form: MomentFormat, param: Tensor) -> 
     if isinstance(form, RelativeMoment):
         return value * read_moment(state, form.divisor, param).sqrt().to(value)
     return value
+
+
+def exported_moments(state: Mapping[str, Any], rule: Rule, storage: Storage, param: Tensor) -> State:
+    """Copies, sharded as the parameter is. Rows and columns are expanded, unless the rule always has them."""
+    exported: State = {}
+    for form in storage.moments:
+        if isinstance(form, FactoredMoment) and rule.factoring and rule.factoring.everywhere:
+            exported.update({key: state[key].clone() for key in form.keys})
+        else:
+            exported[form.key] = as_part_of(read_moment(state, form, param), param, param.shape)
+    return exported
 
 
 def write_moments(state: State, storage: Storage, values: Mapping[str, Tensor], param: Tensor) -> None:

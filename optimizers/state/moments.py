@@ -15,7 +15,7 @@ from halfstep.optimizers.common.keywords import OPTION_DEFAULTS, UNLISTED_DEFAUL
 from halfstep.optimizers.common.parameters import full_dtype
 from halfstep.optimizers.state import seeds
 from halfstep.optimizers.state.allocate import State
-from halfstep.optimizers.state.moment_values import read_moment, write_moments
+from halfstep.optimizers.state.moment_values import exported_moments, read_moment, write_moments
 from halfstep.optimizers.state.saved import BOOKKEEPING
 from halfstep.optimizers.state.store import Member, StateStore
 
@@ -76,8 +76,7 @@ def torch_state_dict(store: StateStore) -> dict[str, Any]:
         # Without a count, torch knows the first step by the lack of any state.
         if member.recipe.rule.needs_count or (count and storage.moments):
             states[member.position] = {"step": count} if member.recipe.rule.needs_count else {}
-            for form in storage.moments:
-                states[member.position][form.key] = as_part_of(read_moment(state, form, param), param, param.shape)
+            states[member.position].update(exported_moments(state, member.recipe.rule, storage, param))
     ours = {"params", *OPTION_DEFAULTS, *UNLISTED_DEFAULTS, *store.rules.built_options, *BOOKKEEPING}
     groups, first = [], 0
     for group in store.groups:

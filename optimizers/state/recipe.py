@@ -45,6 +45,10 @@ class Recipe:
     @classmethod
     def of(cls, rule: Rule, group: Group) -> Recipe:
         moments = moments_name(group["moments"])
+        if group.get("second_moment", "full") != "full" and not rule.factoring:
+            raise ConfigError(
+                f"second_moment={group['second_moment']!r} is for the Adams. This group's rule has no such choice."
+            )
         if moments in ("int8", "int4"):
             _warn_of_absolute_codes(rule)
         return cls(

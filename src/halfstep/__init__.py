@@ -16,6 +16,7 @@ from halfstep.ops.step.result import StepResult
 from halfstep.optimizers import (
     LAMB,
     SGD,
+    Adafactor,
     AdamW,
     AnyPrecisionAdamW,
     FairseqAdam,
@@ -40,6 +41,7 @@ __all__ = [
     "BMUF",
     "LAMB",
     "SGD",
+    "Adafactor",
     "AdamW",
     "AnyPrecisionAdamW",
     "ConfigError",

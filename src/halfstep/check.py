@@ -24,7 +24,7 @@ from halfstep.ops.runtimes.compiler import find_compiler
 from halfstep.ops.runtimes.inspection import inspect_program
 from halfstep.ops.runtimes.sources import LISTS, Program, update_program
 from halfstep.ops.step.slot import stages_of
-from halfstep.optimizers import LAMB, SGD, AdamW, FairseqAdam, JukeboxAdam, Lion, Muon
+from halfstep.optimizers import LAMB, SGD, Adafactor, AdamW, FairseqAdam, JukeboxAdam, Lion, Muon
 from halfstep.optimizers.common.contract import FORMATS, check_optimizer
 from halfstep.optimizers.gradients.accumulate import adding_stage
 
@@ -71,6 +71,14 @@ def _sample_cases() -> list[Case]:
     lean = {"moments": "int4", "weights": "split8"}
     others: list[dict[str, Any]] = [{}, {"gradients": "int8"}, {"gradients": "release"}, {"ema_decay": 0.9}]
     cases += [(AdamW, torch.bfloat16, {**lean, **options}) for options in others]
+    three_bytes = {"moments": "int4", "weights": "split4", "second_moment": "factored"}
+    cases += [(AdamW, torch.bfloat16, {**three_bytes, **options}) for options in others[:2]]
+    cases += [(AdamW, torch.bfloat16, {"second_moment": "factored", "ema_decay": 0.9, "ema_storage": "offset"})]
+    manual = {"relative_step": False}
+    cases += [
+        (Adafactor, torch.bfloat16, {**manual, "weights": "split4"}),
+        (Adafactor, torch.float32, {**manual, "beta1": 0.9}),
+    ]
     cases += [(SGD, torch.float32, {}), (SGD, torch.bfloat16, {"momentum": 0.9, **FORMATS[2][1]}), (Lion, *FORMATS[1])]
     cases += [(Muon, torch.float32, {"matmul_dtype": "fp32"})]
     cases += [(Muon, torch.bfloat16, {"matmul_dtype": "bf16", **FORMATS[2][1]})]
@@ -88,7 +96,7 @@ def sample_programs() -> Iterator[tuple[str, Program]]:
     for case in _sample_cases():
         cls, dtype, options = case
         param = torch.empty(128, 128, dtype=dtype)
-        optimizer = cls([param], **options)
+        optimizer = cls([param], lr=1.0, **options)
         recipe, coded = optimizer.recipe_for(optimizer.param_groups[0]), options.get("gradients") == "int8"
         storage = recipe.storage_for(param, CODED_GRADIENT if coded else None)
         for number, stage in enumerate(stages_of(recipe.rule, storage, _CPU)):

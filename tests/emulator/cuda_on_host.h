@@ -31,6 +31,11 @@ T __shfl_xor_sync(unsigned, T value, int distance) {
   return value;
 }
 
+inline bool __any_sync(unsigned mask, bool vote) {
+  for (int distance = 16; distance > 0; distance /= 2) vote |= __shfl_xor_sync(mask, vote, distance);
+  return vote;
+}
+
 inline double __dsqrt_rn(double x) { return __builtin_sqrt(x); }
 extern "C" float sqrtf(float x), fabsf(float x), copysignf(float size, float sign), fmaxf(float a, float b),
     fminf(float a, float b);

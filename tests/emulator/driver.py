@@ -100,8 +100,8 @@ class EmulatedDriver:
         if self._edit:
             self._edit(files)
         source = files[main]
-        if "HS_LAYERWISE 0" in program.config:
-            source = source.partition("#if HS_LAYERWISE")[0]
+        for unset in re.findall(r"#define (HS_\w+) 0", program.config):
+            source = re.sub(rf"#if {unset}\n.*?#endif", "", source, flags=re.DOTALL)
         kernels = re.findall(r"(\w+)\(\s*const (?:__grid_constant__ )?(\w+Args) args\)", source)
         entries = "".join(ENTRY.format(name=name, args=args) for name, args in kernels)
         files["host.cpp"] = f'#include "cuda_on_host.h"\n#include "{main}"\n{HANDLER}{entries}'

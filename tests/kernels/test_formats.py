@@ -6,7 +6,10 @@ import torch
 import halfstep
 from halfstep.ops import backends
 from halfstep.ops.runtimes import cpu
-from reference import noise
+from reference import noise, take_steps
+
+# `Assign` divides by nothing.
+pytestmark = pytest.mark.filterwarnings("ignore:.*relative_to")
 
 SOURCE = """
 struct Rule {
@@ -70,10 +73,27 @@ def test_split16_is_exact_and_its_high_half_is_nearest(backend, path):
     assert torch.equal(error, (values.bfloat16().double() - values).abs())
 
 
-def test_split8_keeps_24_bits(backend, path):
+@pytest.mark.parametrize(("weights", "error"), [("split8", 2**-16), ("split4", 2**-12)])
+def test_fewer_low_bits_round_to_nearest(weights, error, backend, path):
     values = normal_floats()
-    optimizer, param = store(values, torch.bfloat16, backend, weights="split8", rounding="nearest")
-    assert ((optimizer.full_precision(param).cpu().double() / values - 1).abs() <= 2**-16).all()
+    optimizer, param = store(values, torch.bfloat16, backend, weights=weights, rounding="nearest")
+    held = optimizer.full_precision(param).cpu()
+    assert ((held.double() / values - 1).abs() <= error).all()
+    param.grad.data.zero_()
+    optimizer.step()  # the kernel must also read what it wrote
+    assert torch.equal(optimizer.full_precision(param).cpu(), held)
+
+
+@pytest.mark.parametrize("other", ["split16", "split8", "master", "kahan"])
+def test_four_low_bits_convert_to_and_from_the_other_formats(other):
+    param = noise((33, 131), 0, torch.bfloat16).requires_grad_()
+    optimizer = halfstep.SGD([param], weights="split4", backend="portable")
+    take_steps(optimizer, [1])
+    before = optimizer.full_precision(param)
+    assert optimizer.state[param]["low_nibbles"].shape == (33, 66) and not torch.equal(before, param.float())
+    for weights in other, "split4":
+        optimizer.param_groups[0]["weights"] = weights
+        torch.testing.assert_close(optimizer.full_precision(param), before, rtol=2**-23 * (other == "master"), atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -90,6 +110,7 @@ def test_nearest_rounding_is_torchs(dtype, backend, path):
         (torch.float16, "native", 1.0, 2**-10),
         (torch.float16, "native", 0.0, 2**-24),
         (torch.bfloat16, "split8", 1.0, 2**-15),
+        (torch.bfloat16, "split4", 1.0, 2**-11),
         (torch.bfloat16, "kahan", 1 + 2**-9, 2**-16),
     ],
 )
@@ -121,7 +142,7 @@ def test_every_backend_draws_the_same_noise_and_seeds_differ(backend):
     assert 0.3 < (ours != other_seed).float().mean() < 0.37
 
 
-@pytest.mark.parametrize(("moments", "weights"), [("bf16", "native"), ("int8", "split8"), ("int4", "split8")])
+@pytest.mark.parametrize(("moments", "weights"), [("bf16", "native"), ("int8", "split8"), ("int4", "split4")])
 def test_each_element_is_stored_in_its_place_with_its_own_noise(moments, weights, backend):
     results = []
     for where in backend, type(backend)("portable", torch.device("cpu"), "portable"):

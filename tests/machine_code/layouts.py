@@ -62,7 +62,7 @@ def assert_only_the_view_changed(layout, side, allocation, before):
 
 # What storing the moments may add to one element's error in one step, as a share of the step's full size.
 MOMENT_ERRORS = {"fp32": 2e-6, "fp16": 1e-3, "bf16": 1e-2, "int8": 2e-2, "int4": 0.25}
-LOW_BITS = {"native": 0, "kahan": 7, "split8": 8, "split16": 16, "master": 16}
+LOW_BITS = {"native": 0, "kahan": 7, "split4": 4, "split8": 8, "split16": 16, "master": 16}
 STEPS, LR, SCALE = 3, 0.125, 4.0
 
 

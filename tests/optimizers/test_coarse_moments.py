@@ -1,12 +1,13 @@
-"""`moments="int4"`, and the bound on the steps that 8-bit and 4-bit moments take."""
+"""Moments of 8 and 4 bits, of which the first is relative to the root of the second."""
 
-import itertools
 import math
+import warnings
 
 import pytest
 import torch
 
 import halfstep
+from halfstep.ops import errors as kernel_errors
 from marks import ON_GPU
 from reference import Reference, noise, params_of, snapshot, take_steps
 
@@ -25,21 +26,23 @@ def build(backend, moments, shapes=SHAPES, **options):
 
 
 def moments_of(optimizer):
-    """The first moments and the roots of the second."""
+    """For each parameter, the ratio of the first moment to the root of the second, and that root."""
     states = optimizer.export_state_dict()["state"].values()
-    return [value.cpu().double() for state in states for value in (state["exp_avg"], state["exp_avg_sq"].sqrt())]
+    pairs = [(state["exp_avg"].cpu().double(), state["exp_avg_sq"].cpu().double().sqrt()) for state in states]
+    return [value for first, root in pairs for value in (first / root, root)]
 
 
 def test_int4_holds_every_element_within_one_code(backend):
     optimizer = build(backend, "int4")
     reference = Reference("AdamW", params_of(optimizer), lr=0.01)
     take_steps(optimizer, [1], reference)
-    exact = [value for state in reference.state for value in (state["m"], state["v"].sqrt())]
-    for held, value, top in zip(moments_of(optimizer), exact, itertools.cycle([7, 15])):
+    exact = [value for state in reference.state for value in (state["m"] / state["v"].sqrt(), state["v"].sqrt())]
+    spacings = [lambda ratio: 7 * ratio, lambda root: 15 * root.sqrt()] * len(SHAPES)
+    for held, value, code_of in zip(moments_of(optimizer), exact, spacings, strict=True):
         rows = [t.reshape(len(t) if t.dim() > 1 else 1, -1) for t in (held, value)]
         for ours, theirs in zip(*(t.split(128, dim=1) for t in rows), strict=True):
-            codes = [t.sign() * top * (t.abs() / theirs.abs().amax(1, keepdim=True)).sqrt() for t in (ours, theirs)]
-            assert (codes[0] - codes[0].round()).abs().max() < 1e-3 and (codes[0] - codes[1]).abs().max() < 1.001
+            codes = [code_of(t / theirs.abs().amax(1, keepdim=True)) for t in (ours, theirs)]
+            assert (codes[0] - codes[0].round()).abs().max() < 5e-3 and (codes[0] - codes[1]).abs().max() < 1.005
     for param in params_of(optimizer):
         rows = len(param) if param.dim() > 1 else 1
         assert optimizer.state[param]["exp_avg"].nbytes == rows * math.ceil(param.numel() / rows / 2)
@@ -50,8 +53,8 @@ def test_int4_holds_every_element_within_one_code(backend):
 @pytest.mark.parametrize("how", ["loaded", "switched"])
 @pytest.mark.parametrize("backend", ["cpu", ON_GPU], indirect=True)
 def test_int4_converts_to_and_from_every_format(other, how, backend):
-    # As a share of the largest value: half the gap between the two highest codes of the first moment.
-    errors = {"fp32": 1e-6, "bf16": 2**-8, "fp16": 2**-11, "int8": 1 / 127, "int4": 1 / 7}
+    # As a share of the largest value: half the gap between the root's two highest codes, or a ratio's two roundings.
+    errors = {"fp32": 1e-6, "bf16": 2**-7, "fp16": 2**-10, "int8": 1 / 250, "int4": 1 / 13}
     for old, new in ("int4", other), (other, "int4"):
         source = build(backend, old)
         take_steps(source, [1, 2])
@@ -105,30 +108,62 @@ def with_outliers(factors):
 def test_no_step_exceeds_5_lr(options, backend):
     steps = 300 if backend.name == "cpu" else 40
     largest, _ = walk(backend, (2.5 * noise((32, 128), 0)).exp(), steps, mean=0.5, **options)
-    assert largest["fp32"] < 2 and 4 < largest["int8"] <= 5 and 4 < largest["int4"] <= 5
+    assert largest["fp32"] < 2 and largest["int8"] < 4 and largest["int4"] < 4, largest
 
 
 @long_runs
 @pytest.mark.parametrize("amsgrad", [False, True])
-def test_quiet_elements_drift_at_most_a_few_times_as_far_as_in_fp32(amsgrad, backend):
+def test_quiet_elements_drift_hardly_farther_than_in_fp32(amsgrad, backend):
     factors = [1.0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6]
     _, ways = walk(backend, with_outliers(factors), 600, mean=0.0, amsgrad=amsgrad)
     drift = {key: way.view(len(factors), 8, 128)[..., 1:].square().mean((1, 2)).sqrt() for key, way in ways.items()}
     for moments in "int8", "int4":
         ratios = drift[moments] / drift["fp32"]
-        assert ratios[0] < 1.2 and ratios.max() < (6 if amsgrad else 4), ratios
+        assert ratios[0] < 1.2 and ratios.max() < 1.3, ratios
 
 
 @long_runs
-@pytest.mark.parametrize("beta2", [0.9, 0.95])
-def test_what_a_step_held_back_is_used_up(beta2, backend):
-    """While the second moment fades, each step may spend less of it."""
-    param = backend.param(torch.zeros(32, 128))
-    optimizer = halfstep.AdamW([param], lr=1.0, betas=(0.9, beta2), moments="int8", eps=0.0, backend=backend.option)
-    first, second = torch.full_like(param, 30.0), torch.ones_like(param)
-    optimizer.state[param] = {"step": torch.tensor(1000.0), "exp_avg": first, "exp_avg_sq": second}
-    optimizer.param_groups[0]["weight_decay"], param.grad = 0.0, torch.zeros_like(param)
-    for _ in range(200):
-        param.data.zero_()
-        optimizer.step()
-    assert param.abs().max() < 0.1
+def test_elements_whose_gradient_stops_come_to_rest_beside_loud_ones(backend):
+    travel = {}
+    for moments in "fp32", "int8", "int4":
+        param = backend.param(torch.zeros(32, 128))
+        optimizer = halfstep.AdamW([param], lr=1.0, weight_decay=0, moments=moments, backend=backend.option)
+        for step in range(200):
+            param.grad = backend.tensor(noise(param.shape, step))
+            param.grad[:, :64] *= 3e-4 * (step < 5)
+            optimizer.step()
+        travel[moments] = param[:, :64].abs().max()
+    assert travel["int8"] < 1.1 * travel["fp32"] and travel["int4"] < 1.5 * travel["fp32"]
+
+
+def adam_with(first):
+    """Adam as a downstream project would write it, with the second moment first."""
+
+    def delta(h, step, weight, grad, moments):
+        moments[:] = 0.999 * moments[0] + 0.001 * grad * grad, 0.9 * moments[1] + 0.1 * grad
+        return -h.lr * moments[1] / (1 - 0.9**step) / (moments[0] / (1 - 0.999**step)).sqrt()
+
+    class Downstream(halfstep.FusedOptimizer):
+        RULE = halfstep.Rule((halfstep.Moment("v", squared=True), first), (), delta)
+
+        def rule(self, group):
+            return self.RULE
+
+    return Downstream([torch.zeros(32, 128)], {"lr": 1.0}, moments="int4", backend="portable")
+
+
+def test_a_downstream_rule_gets_relative_moments_or_a_warning(monkeypatch):
+    monkeypatch.setattr(kernel_errors, "_warned", set())
+    with pytest.warns(RuntimeWarning, match="Moment\\('m', relative_to='v'\\)"):
+        adam_with(halfstep.Moment("m"))
+    with pytest.raises(halfstep.ConfigError, match="cannot be relative to 'w'"):
+        adam_with(halfstep.Moment("m", relative_to="w"))
+    monkeypatch.setattr(kernel_errors, "_warned", set())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        optimizer = adam_with(halfstep.Moment("m", relative_to="v"))
+        (param,) = params_of(optimizer)
+        for step in range(30):
+            param.zero_().grad = noise(param.shape, step) * torch.logspace(-2, 0, 128)
+            optimizer.step()
+            assert param.abs().max() < 2

@@ -15,3 +15,8 @@ def test_registered_optimizer_keeps_the_contract(name, backend):
     else:
         with pytest.raises(halfstep.ConfigError, match="use adam"):
             halfstep.build_optimizer(name, [backend.param([1.0])], backend=backend.option)
+
+
+@pytest.mark.parametrize("backend", ["portable", pytest.param("cpu", marks=pytest.mark.integration)], indirect=True)
+def test_a_factored_moment_keeps_the_contract(backend):
+    halfstep.check_optimizer("adamw", backend.device, backend=backend.option, second_moment="factored")
