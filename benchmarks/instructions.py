@@ -34,10 +34,13 @@ CASES = {
     "fp32": Case(target=42, dtype=torch.float32),
     "split16": Case(target=50),
     "fp16_moments": Case({"moments": "fp16"}, target=78),
-    "int8": Case({"moments": "int8", "weights": "split8"}, target=100),
+    "int8": Case({"moments": "int8", "weights": "split8"}, target=88),
     "int4": Case({"moments": "int4", "weights": "split8"}, target=115),
+    "factored": Case({"moments": "int4", "weights": "split4", "second_moment": "factored"}, target=80),
+    "adafactor": Case({"weights": "split4"}, optimizer="Adafactor"),
     "kahan": Case({"moments": "bf16", "weights": "kahan"}, target=60),
     "channels_last": Case(target=65, shape=(128, 128, 3, 3)),
+    "int8_channels_last": Case({"moments": "int8", "weights": "split8"}, target=130, shape=(128, 128, 3, 3)),
 }
 
 
@@ -64,7 +67,7 @@ def report(name: str, case: Case, launches: list[Any], arguments: argparse.Names
     spilled = max(launch.kernel.stack_bytes for launch in launches)
     shares = ", ".join(f"{kernel} {count:.1f}" for kernel, count in by_kernel.most_common() if count >= 0.05)
     target = case.target if case.target and arguments.arch == 90 else ""
-    print(f"{name:<16}{by_kernel.total():>12.1f}{target:>8}{longest.kernel.registers:>11}{spilled:>9}  {shares}")
+    print(f"{name:<20}{by_kernel.total():>12.1f}{target:>8}{longest.kernel.registers:>11}{spilled:>9}  {shares}")
     if arguments.opcodes:
         counts = [(opcode, count / elements) for opcode, count in longest.opcodes().most_common()]
         print("   ", ", ".join(f"{opcode} {count:.1f}" for opcode, count in counts if count >= 0.05))
@@ -87,7 +90,7 @@ def main() -> None:
     if arguments.arch not in virtual_gpu.architectures:
         parser.error(f"VIRTUAL_GPUS has no sm_{arguments.arch}")
     device = torch.device("cuda", virtual_gpu.architectures.index(arguments.arch))
-    print(f"{f'sm_{arguments.arch}':<16}{'instructions':>12}{'target':>8}{'registers':>11}{'spilled':>9}  by kernel")
+    print(f"{f'sm_{arguments.arch}':<20}{'instructions':>12}{'target':>8}{'registers':>11}{'spilled':>9}  by kernel")
     for name in arguments.cases or CASES:
         report(name, CASES[name], launches_of_a_step(CASES[name], device), arguments)
 

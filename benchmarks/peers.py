@@ -43,7 +43,7 @@ def installed(path: str, clip: bool = False, **options: Any) -> Contender:
 
     def build(params: list[Tensor]) -> Step:
         module, _, name = path.rpartition(".")
-        optimizer = getattr(importlib.import_module(module), name)(params, lr=1e-3, **options)
+        optimizer = getattr(importlib.import_module(module), name)(params, **{"lr": 1e-3, **options})
         grads = [param.grad for param in params]
 
         def step() -> None:

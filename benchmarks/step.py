@@ -6,7 +6,7 @@ import argparse
 import math
 import platform
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from halfstep.optimizers import state_bytes
 CLIP = {"max_grad_norm": 1.0}
 INT8 = {"moments": "int8", "weights": "split8"}
 INT4 = {"moments": "int4", "weights": "split8"}
+FACTORED = {"moments": "int4", "weights": "split4", "second_moment": "factored"}
+ADAFACTOR = {"lr": 1e-3, "relative_step": False, "scale_parameter": False}
 CONVNET_SETTINGS = {"split16, clipped": CLIP, "int8 moments, split8, clipped": {**CLIP, **INT8}}
 
 
@@ -65,11 +67,29 @@ RACES = {
             "fp16 moments, split16, clipped": {**CLIP, "moments": "fp16"},
             "int8 moments, split8, clipped": {**CLIP, **INT8},
             "int4 moments, split8, clipped": {**CLIP, **INT4},
+            "int4, factored, split4, clipped": {**CLIP, **FACTORED},
             "int8 moments, native, clipped": {**CLIP, "moments": "int8", "weights": "native"},
         },
     ),
     "int4": Race(torch.bfloat16, {}, {"int8 moments, split8": INT8, "int4 moments, split8": INT4}),
-    "average": Race(torch.bfloat16, {}, {"split16": {}, "split16, ema_decay": {"ema_decay": 0.999}}),
+    "average": Race(
+        torch.bfloat16,
+        {},
+        {
+            "split16": {},
+            "split16, ema_decay": {"ema_decay": 0.999},
+            "the same, as an offset": {"ema_decay": 0.999, "ema_storage": "offset"},
+        },
+    ),
+    "adafactor": Race(
+        torch.bfloat16,
+        {"transformers Adafactor": installed("transformers.optimization.Adafactor", **ADAFACTOR)},
+        {"Adafactor, split16": ADAFACTOR, "Adafactor, split4": {**ADAFACTOR, "weights": "split4"}},
+        halfstep.Adafactor,
+    ),
+    "portable": Race(
+        torch.bfloat16, {"torch's best": torch_best}, {"portable, split16, clipped": {**CLIP, "backend": "portable"}}
+    ),
     "8bit": Race(
         torch.bfloat16,
         {
@@ -120,12 +140,14 @@ def our_step(race: Race, options: dict[str, Any], device: torch.device) -> tuple
     """The step, and the bytes that it reads and writes."""
     options, params = dict(options), race.parameters(device)
     scale = torch.tensor(options.pop("scale"), device=device) if "scale" in options else None
-    optimizer = race.optimizer(params, backend="fused" if device.type in ("cpu", "cuda") else "portable", **options)
+    options.setdefault("backend", "fused" if device.type in ("cpu", "cuda") else "portable")
+    optimizer = race.optimizer(params, **options)
     optimizer.prepare()
     grads = sum(param.nbytes for param in params)
     updated = grads + state_bytes(optimizer)
-    moved = grads + 2 * updated + grads * bool(optimizer.max_grad_norm)
-    moved += (grads + updated) * (race.optimizer is halfstep.LAMB)
+    rule = optimizer.rule(optimizer.param_groups[0])
+    moved = grads + 2 * updated + grads * bool(optimizer.max_grad_norm or rule.factoring)
+    moved += (grads + updated) * rule.layerwise
     return race.timed(lambda: optimizer.step(scale=scale), params), moved * 9 // 10 if race.idle_tenth else moved
 
 
@@ -160,6 +182,7 @@ def main() -> None:
     parser.add_argument("races", nargs="*", metavar="race", help=f"of {', '.join(RACES)}; by default all")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--tiny", action="store_true", help="cut the tensors down, to try the benchmark itself")
     arguments = parser.parse_args()
     if unknown := set(arguments.races) - set(RACES):
         parser.error(f"unknown race {unknown.pop()!r}; choose from {', '.join(RACES)}")
@@ -169,7 +192,10 @@ def main() -> None:
     kind = backends.runtime_for(device).kind if device.type in ("cpu", "cuda") else "portable"
     print(f"{device} ({kind}), {platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for name in arguments.races or RACES:
-        run(name, RACES[name], device, arguments.rounds)
+        race = RACES[name]
+        if arguments.tiny:
+            race = replace(race, shapes=[tuple(min(size, 128) for size in shape) for shape in race.shapes[:6]])
+        run(name, race, device, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -117,8 +117,9 @@ struct RootWalk {
     first_column = matrix * factors.columns;
   }
   HS_INLINE bool has_ended() const { return line >= factors.stack * factors.rows; }
-  HS_INLINE float row_root(bool old) const {
-    return scratch[(old ? factors.old_rows() : factors.row_norms()) + line];
+  // Both from the walk's place onward.
+  HS_INLINE const float* row_roots(bool old) const {
+    return scratch + (old ? factors.old_rows() : factors.row_norms()) + line;
   }
   HS_INLINE const float* column_roots(bool old) const {
     return scratch + (old ? factors.old_columns() : 0) + first_column + column;

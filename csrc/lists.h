@@ -19,7 +19,7 @@ HS_INLINE void with_dtype(i64 dtype, Body&& body) {
 // One work item of a kernel over a list of tensors.
 struct ListChunk {
   i64 number, entry;
-  ListRow row;
+  const ListRow& row;
   char* source;
   i64 in_tensor, begin, end;
 

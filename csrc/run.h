@@ -126,7 +126,9 @@ struct Peaks {
 // An element whose moments overflowed starts again from zero, so that it cannot spoil its block's scale.
 HS_INLINE void restart_if_lost(Real* moments) {
   Real total = {};
-  for_each_moment([&](auto n, auto) { total += moments[n]; });
+  for_each_moment([&](auto n, auto format) {
+    if (!kSame<decltype(format), FactoredMoment>) total += moments[n];
+  });
   for_each_moment([&](auto n, auto format) {
     if (format.kScaled)
       moments[n] = abs(total) <= kLargestFloat && moments[n] != 0.0f ? moments[n] : splat(0);

@@ -15,7 +15,7 @@ HS_INLINE void find_roots(RootWalk walk, float (&roots)[2][kBlockSize + kLanes])
     const int count =
         ended ? kBlockSize - done : lesser(kBlockSize - done, walk.factors.columns - walk.column);
     for (int age = 0; age < kRoots; ++age) {
-      const float row = ended ? 0 : walk.row_root(age), *columns = walk.column_roots(age);
+      const float row = ended ? 0 : *walk.row_roots(age), *columns = walk.column_roots(age);
       for (int i = 0; i < count; i += kLanes)
         write(roots[age] + done + i, ended ? Real{} : row * read<Real>(columns + i));
     }

@@ -71,7 +71,7 @@ HS_INLINE double coded_square_sum(const ListChunk& chunk) {
   return total;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 4) measure(const MeasureArgs args) {
+extern "C" __global__ void __launch_bounds__(kThreads, 3) measure(const MeasureArgs args) {
   const ListChunk chunk(args.list, blockIdx.x);
   double sum;
   if (chunk.row.factors.bands) {

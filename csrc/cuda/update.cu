@@ -24,7 +24,8 @@ constexpr int kPackBits<0> = 0;
 #if __CUDA_ARCH__ >= 1000
 constexpr int kResidentBlocks = 2;  // the same kernels need more registers from sm_100 on
 #else
-constexpr int kResidentBlocks = kPackBits<> > 640 || kMoments == 3 || kBits<Average::Stored> ? 2 : 3;
+constexpr int kResidentBlocks =
+    kPackBits<> > 640 || kMoments == 3 || kRoots == 2 || kBits<Average::Stored> ? 2 : 3;
 #endif
 
 template <int N>
@@ -43,6 +44,51 @@ HS_INLINE void for_each_pack(Registers<>& registers, Body&& body) {
   for_each_operand([&](auto n) { body(n, static_cast<Registers<decltype(n)::value + 1>&>(registers).pack); });
 }
 
+#if HS_FACTORED
+// For a pack at any place. Its roots pass through the staging space, which a rolled loop can index.
+HS_INLINE void find_roots(const UpdateArgs& args, const Chunk& chunk, i64 first,
+                          Pack<float, kLength>* roots) {
+  HS_UNROLL
+  for (int age = 0; age < kRoots; ++age) {
+    RootWalk walk(chunk.row.factors, global(args.scratch.of(chunk.entry)), first);
+    roots[age].fill([&] {
+      const float root = walk.has_ended() ? 0 : *walk.row_roots(age) * *walk.column_roots(age);
+      if (++walk.column == walk.factors.columns) walk.next_row();
+      return root;
+    });
+  }
+}
+
+// For the packs of a chunk that lies in one matrix, whose rows are whole packs. It lives in shared memory.
+struct ChunkRoots {
+  const float *rows[2], *columns[2];
+  u32 first_column, width;
+
+  static HS_INLINE bool serves(const Factors& factors, i64 first, i64 count) {
+    const i64 size = factors.rows * factors.columns;
+    return factors.columns % kLength == 0 && factors.columns < 1 << 30 &&
+           (factors.stack == 1 || divided(first, size) == divided(first + count - 1, size));
+  }
+  HS_INLINE void start(const RootWalk& walk) volatile {
+    for (int age = 0; age < kRoots; ++age) {
+      rows[age] = walk.row_roots(age), columns[age] = walk.column_roots(age) - walk.column;
+    }
+    first_column = walk.column, width = walk.factors.columns;
+  }
+  HS_INLINE void find(u32 offset, Pack<float, kLength>* roots) const volatile {
+    const u32 place = first_column + offset, length = width, line = place / length,
+              column = place - line * length;
+    HS_UNROLL
+    for (int age = 0; age < kRoots; ++age) {
+      roots[age].load_words(reinterpret_cast<const char*>(columns[age]), column);
+      const float row = global(rows[age])[line];
+      HS_UNROLL
+      for (int i = 0; i < kLength; ++i) roots[age].values[i] *= row;
+    }
+  }
+};
+#endif
+
 // The leading rounds in which every operand is contiguous and aligned and every pack is full, which is nearly
 // all of the work.
 HS_INLINE u32 count_whole_rounds(const UpdateArgs& args, const Chunk& chunk) {
@@ -50,8 +96,12 @@ HS_INLINE u32 count_whole_rounds(const UpdateArgs& args, const Chunk& chunk) {
   for_each_operand([&](auto n) {
     direct &= OperandPack<decltype(n)::value>::is_direct(chunk.data(args, n), layout_of(chunk.row, n), 0);
   });
-  const i64 remaining = chunk.row.numel - chunk.first_block(args) * kBlockSize;
-  return direct ? u32(lesser(args.chunk_blocks * kBlockSize, remaining)) / (kThreads * kLength) : 0;
+  const i64 first = chunk.first_block(args) * kBlockSize;
+  const i64 count = lesser(args.chunk_blocks * kBlockSize, chunk.row.numel - first);
+#if HS_FACTORED
+  direct = direct && ChunkRoots::serves(chunk.row.factors, first, count);
+#endif
+  return direct ? u32(count) / (kThreads * kLength) : 0;
 }
 
 template <bool Writes, class Body>
@@ -60,6 +110,10 @@ HS_INLINE void run_whole_rounds(const UpdateArgs& args, const Chunk& chunk, u32 
   __shared__ char* volatile data[kOperands];
   __shared__ float* volatile scales[kOperands];
   const i64 first_block = chunk.first_block(args), first = first_block * kBlockSize;
+#if HS_FACTORED
+  __shared__ volatile ChunkRoots chunk_roots;
+  if (threadIdx.x == 0) chunk_roots.start(RootWalk(chunk.row.factors, args.scratch.of(chunk.entry), first));
+#endif
   if (threadIdx.x == 0) {
     for_each_operand([&](auto index) {
       constexpr int n = decltype(index)::value;
@@ -79,6 +133,11 @@ HS_INLINE void run_whole_rounds(const UpdateArgs& args, const Chunk& chunk, u32 
       if constexpr (kHasScales<decltype(n)::value>)
         run.scales[n] = global(scales[n])[pack_number / kThreadsPerBlock];
     });
+#if HS_FACTORED
+    Pack<float, kLength> roots[2];
+    chunk_roots.find(pack_number * kLength, roots);
+    run.roots[0] = roots[0].values, run.roots[1] = roots[1].values;
+#endif
     body(run, first + pack_number * kLength);
     if (!Writes) continue;
     if (kScaledMoments) __syncwarp();  // every thread has read the old scale before one replaces it
@@ -114,6 +173,11 @@ HS_INLINE void run_other_rounds(const UpdateArgs& args, const Chunk& chunk, int 
       if constexpr (kHasScales<decltype(n)::value>)
         run.scales[n] = count > 0 ? global(row.scales[n])[block] : 0;
     });
+#if HS_FACTORED
+    Pack<float, kLength> roots[2];
+    find_roots(args, chunk, place.element + within, roots);
+    run.roots[0] = roots[0].values, run.roots[1] = roots[1].values;
+#endif
     body(run, place.element + within);
     if (!Writes) continue;
     if (kScaledMoments) __syncwarp();
@@ -129,44 +193,13 @@ HS_INLINE void run_other_rounds(const UpdateArgs& args, const Chunk& chunk, int 
   }
 }
 
-#if HS_FACTORED
-HS_INLINE void find_roots(RootWalk walk, Pack<float, kLength> (&roots)[2]) {
-  if (!walk.has_ended() && walk.column + kLength <= walk.factors.columns) {
-    HS_UNROLL
-    for (int age = 0; age < kRoots; ++age) {
-      roots[age].load(reinterpret_cast<const char*>(walk.column_roots(age)), nullptr, 0, kLength);
-      const float row = walk.row_root(age);
-      HS_UNROLL
-      for (int i = 0; i < kLength; ++i) roots[age].values[i] *= row;
-    }
-    return;
-  }
-  HS_UNROLL
-  for (int i = 0; i < kLength; ++i) {
-    HS_UNROLL
-    for (int age = 0; age < kRoots; ++age) {
-      roots[age].values[i] = walk.has_ended() ? 0 : walk.row_root(age) * *walk.column_roots(age);
-    }
-    if (++walk.column == walk.factors.columns) walk.next_row();
-  }
-}
-#endif
-
 // Calls body(run, first element) for this thread's share of a chunk, and stores what it changed if `Writes`.
 template <bool Writes, class Body>
 HS_INLINE void for_each_run(const UpdateArgs& args, const Chunk& chunk, Body&& body) {
-  const auto with_roots = [&](Run& run, i64 first) {
-#if HS_FACTORED
-    Pack<float, kLength> roots[2];
-    find_roots(RootWalk(chunk.row.factors, global(args.scratch.of(chunk.entry)), first), roots);
-    run.roots[0] = roots[0].values, run.roots[1] = roots[1].values;
-#endif
-    body(run, first);
-  };
   const u32 whole = count_whole_rounds(args, chunk);
   // In this order, nothing that only the other rounds need takes registers from the whole ones.
-  run_other_rounds<Writes>(args, chunk, whole, with_roots);
-  if (whole > 0) run_whole_rounds<Writes>(args, chunk, whole, with_roots);
+  run_other_rounds<Writes>(args, chunk, whole, body);
+  if (whole > 0) run_whole_rounds<Writes>(args, chunk, whole, body);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) prepare(const __grid_constant__ PrepareArgs args) {
@@ -193,7 +226,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) fold_factors(const Update
   if (!lines.step.skipped) fold_lines(lines, threadIdx.x, kThreads);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) advance_factors(const UpdateArgs args) {
+extern "C" __global__ void __launch_bounds__(kThreads, 2) advance_factors(const UpdateArgs args) {
   const Lines lines(args, Chunk(args, blockIdx.x));
   if (lines.step.skipped) return;
   advance_matrices(lines, threadIdx.x, kThreads, [](double sum) { return reduce_threads(sum, Add{}); });
@@ -203,7 +236,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) advance_factors(const Upd
 
 #if HS_LAYERWISE
 
-extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) layer_squares(const UpdateArgs args) {
+extern "C" __global__ void __launch_bounds__(kThreads, 2) layer_squares(const UpdateArgs args) {
   const Chunk chunk(args, blockIdx.x);
   const Prepared step = chunk.prepared(args);
   if (step.skipped) return;

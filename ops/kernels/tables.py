@@ -7,6 +7,7 @@ import itertools
 from array import array
 from collections.abc import Iterable, Sequence
 from ctypes import Structure
+from typing import Any
 
 from torch import Tensor
 
@@ -19,7 +20,7 @@ class RowTable:
     """One row for each of `count` slots, and the layouts of the strided tensors that the rows point to."""
 
     def __init__(self, runtime: Runtime, row_type: type[Structure], count: int) -> None:
-        self._runtime, self._row_size = runtime, ctypes.sizeof(row_type)
+        self._runtime, self._row_type, self._row_size = runtime, row_type, ctypes.sizeof(row_type)
         self._rows = bytearray(self._row_size * count)
         self._table = Table(runtime, len(self._rows))
         self._layouts: dict[tuple[int, ...], Table] = {}
@@ -31,6 +32,10 @@ class RowTable:
         if layout and layout not in self._layouts:
             self._layouts[layout] = Table(self._runtime, 8 * len(layout))
         return self._layouts[layout].address if layout else 0
+
+    def get(self, index: int) -> Any:
+        """A copy of the row."""
+        return self._row_type.from_buffer_copy(self._rows, index * self._row_size)
 
     def set(self, index: int, row: Structure) -> None:
         if self._in_graph:  # which must go on reading the rows that it was captured with

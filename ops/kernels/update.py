@@ -48,9 +48,11 @@ class Kernels:
 class SlotTables:
     """What one runtime keeps for each of `count` slots."""
 
+    list_type = ListKernels
+
     def __init__(self, runtime: Runtime, count: int) -> None:
         self.runtime, self.count, self.chunks = runtime, count, [0] * count
-        self.lists = ListKernels(runtime, count)
+        self.lists = self.list_type(runtime, count)
         self.rows = RowTable(runtime, abi.UpdateRow, count)
         self.prepared = memory.empty((count * abi.PREPARED_BYTES // 8,), torch.int64, runtime.device)
 
@@ -60,9 +62,7 @@ class SlotTables:
         extras = [buffers.get(storage.weight.key), buffers[storage.average.key] if storage.average else None]
         state = [*extras, *(buffers.get(moment.key) for moment in storage.moments)]
         scales = [slot.gradient_scales, None, None, None, *(buffers.get(form.scale_key) for form in storage.moments)]
-        for tensor in (weight, *buffers.values(), *scales):
-            if tensor is not None and tensor.device != self.runtime.device:
-                raise RuntimeError(f"A kernel on {self.runtime.device} cannot be given a tensor on {tensor.device}.")
+        self.check_devices([tensor for tensor in (weight, *buffers.values(), *scales) if tensor is not None])
         lines, length = slot.grid
         row = abi.UpdateRow(
             numel=weight.numel(),
@@ -89,6 +89,11 @@ class SlotTables:
         self.rows.set(slot.index, row)
         self.lists.bind(slot.index, source, scales=slot.gradient_scales, tiling=tiling)
         self.chunks[slot.index] = -(-lines * blocks_in(length) // self.runtime.update_chunk_blocks)
+
+    def check_devices(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.device != self.runtime.device:
+                raise RuntimeError(f"A kernel on {self.runtime.device} cannot be given a tensor on {tensor.device}.")
 
     def select(self, kinds: Sequence[Kind]) -> KernelUpdate:
         return KernelUpdate(self, kinds)

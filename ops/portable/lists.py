@@ -16,10 +16,11 @@ from halfstep.ops.tensors.layout import memory_order
 
 def square_sum(tensor: Tensor, scales: Tensor | None = None) -> Tensor:
     """With `scales`, the tensor holds gradient codes."""
-    dtype, order = scalar_dtype(tensor.device), memory_order(tensor)
+    device = tensor.device if scales is None else scales.device
+    dtype, order = scalar_dtype(device), memory_order(tensor)
     tensor = tensor if order is None else tensor.permute(order)
-    total = torch.zeros((), dtype=dtype, device=tensor.device)
-    for piece in pieces_of(1, tensor.numel(), tensor.device):
+    total = torch.zeros((), dtype=dtype, device=device)
+    for piece in pieces_of(1, tensor.numel(), device):
         values = piece.read(tensor)
         if scales is not None:
             values = CODED_GRADIENT.decode(values, piece.stored_as(blocks_in).read(scales))

@@ -15,12 +15,13 @@ _ACCELERATOR_PIECE_SIZE = 1 << 21
 
 @dataclass(frozen=True)
 class Piece:
-    """Consecutive elements, in logical order, seen as a matrix."""
+    """Consecutive elements, in logical order, seen as a matrix on `device`. A tensor itself may be offloaded."""
 
     row: int
     column: int
     shape: tuple[int, int]
     row_length: int
+    device: torch.device
 
     @property
     def first(self) -> int:
@@ -29,9 +30,15 @@ class Piece:
     def stored_as(self, items_for: Callable[[int], int]) -> Piece:
         """The same piece of a tensor that has `items_for(n)` items for the first n elements of each row."""
         height, width = self.shape
-        return Piece(self.row, items_for(self.column), (height, items_for(width)), items_for(self.row_length))
+        return Piece(
+            self.row, items_for(self.column), (height, items_for(width)), items_for(self.row_length), self.device
+        )
 
     def read(self, tensor: Tensor) -> Tensor:
+        values = self._view(tensor)
+        return values if values.device == self.device else values.to(self.device)
+
+    def _view(self, tensor: Tensor) -> Tensor:
         if self._count == tensor.numel():
             return tensor.reshape(self.shape)
         if tensor.is_contiguous():
@@ -44,9 +51,9 @@ class Piece:
         if self._count == tensor.numel():
             tensor.copy_(values.reshape(tensor.shape))
         elif tensor.is_contiguous():
-            self.read(tensor).copy_(values)
+            self._view(tensor).copy_(values)
         else:
-            tensor[self._indices(tensor)] = values.reshape(-1)
+            tensor[self._indices(tensor)] = values.reshape(-1).to(tensor.device)
 
     @property
     def _count(self) -> int:
@@ -67,4 +74,4 @@ def pieces_of(rows: int, length: int, device: torch.device) -> Iterator[Piece]:
     for row in range(0, rows, height):
         for column in range(0, length, size):
             shape = (min(height, rows - row), min(size, length - column))
-            yield Piece(row, column, shape, length)
+            yield Piece(row, column, shape, length, device)

@@ -128,8 +128,8 @@ class _TensorStep:
             skipped, factor = (
                 part[slot.index] if part is not None and part.dim() else part for part in step.correction
             )
-            self.skipped = skipped.to(self.grad.device)  # type: ignore[union-attr]
-            self.factor = None if factor is None else scalar_on(self.grad.device, factor)
+            self.skipped = skipped.to(self.weight.device)  # type: ignore[union-attr]
+            self.factor = None if factor is None else scalar_on(self.weight.device, factor)
 
     def measure_lines(self) -> FactorStep:
         form = self.storage.factored
@@ -140,8 +140,8 @@ class _TensorStep:
         return factors
 
     def layer_squares(self) -> Tensor:
-        dtype = scalar_dtype(self.grad.device)
-        sums = torch.zeros(2, dtype=dtype, device=self.grad.device)
+        dtype = scalar_dtype(self.weight.device)
+        sums = torch.zeros(2, dtype=dtype, device=self.weight.device)
         for _, value, delta, _ in self._deltas(self.rule.direction or self.rule.delta):
             squares = torch.stack([value * value, delta * delta])
             sums = sums + torch.where(squares < torch.inf, squares, 0).sum((1, 2), dtype=dtype)
@@ -164,7 +164,7 @@ class _TensorStep:
         step.copy_(self.count if self.skipped is None else torch.where(self.skipped, step, self.count))
 
     def _deltas(self, formula: Callable[..., Tensor]) -> Iterator[tuple[Piece, Tensor, Tensor, list[Tensor]]]:
-        form, count = self.storage.weight, self.count.to(scalar_dtype(self.grad.device))
+        form, count = self.storage.weight, self.count.to(scalar_dtype(self.weight.device))
         for piece in pieces_of(*self.slot.grid, self.weight.device):
             grad, moments = self._gradient(piece), self._moments(piece)
             if self.slot.has_output:
