@@ -10,6 +10,9 @@ from halfstep.integrations.casting import cast_model
 from halfstep.integrations.full_precision import full_precision_state_dict, load_full_precision
 from halfstep.integrations.groups import parameter_groups
 from halfstep.integrations.planning import plan_memory
+from halfstep.integrations.saving.pretrained import save_pretrained
+from halfstep.integrations.saving.widening import in_full_precision
+from halfstep.integrations.wrappers import unwrap_optimizer
 from halfstep.ops.errors import KernelError
 from halfstep.ops.rule import Moment, Rule
 from halfstep.ops.step.result import StepResult
@@ -72,6 +75,7 @@ __all__ = [
     "flatten",
     "free_low_bits",
     "full_precision_state_dict",
+    "in_full_precision",
     "load_full_precision",
     "load_plugins",
     "parameter_groups",
@@ -82,6 +86,8 @@ __all__ = [
     "register_optimizer",
     "register_scaler",
     "register_task",
+    "save_pretrained",
     "scale_tensors",
     "unflatten",
+    "unwrap_optimizer",
 ]

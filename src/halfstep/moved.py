@@ -10,6 +10,7 @@ from typing import Any
 
 # Each released module, and where its contents are now. Both are under `halfstep`.
 MOVED = {
+    "integrations.hugging_face_files": "integrations.hugging_face.saving",
     "integrations.low_bits": "optimizers.state.low_bits",
     "ops.abi": "ops.kernels.abi",
     "ops.fingerprint": "ops.tensors.fingerprint",
