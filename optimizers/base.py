@@ -193,7 +193,7 @@ class FusedOptimizer(Optimizer):
         for member in self._store.trained():
             update = update_stages(member, self._gradients.format_for(member.param))
             for stages in filter(None, (update, self._gradients.stages_in_backward(member.param))):
-                names.add(backend_for(member, stages).name)
+                names.add(backend_for(self._store, member, stages).name)
         return "+".join(sorted(names))
 
     def prepare(self) -> str:
@@ -209,7 +209,7 @@ class FusedOptimizer(Optimizer):
     def memory_use(self, on_gpu: bool = False) -> MemoryUse:
         """The same in bytes, by kind and by place. `on_gpu` counts as if the parameters were on a GPU."""
         mode = self._gradients
-        use = lasting_memory(self._store, mode.bytes_for, mode.frees_grad, on_gpu)
+        use = lasting_memory(self._store, mode.bytes_for, on_gpu)
         staging = int(self._store.staging_mb * 10**6) if use.host else 0
         return use._replace(bucket=mode.bucket_bytes(), staging=staging, scratch=self.scratch_bytes())
 
@@ -295,6 +295,7 @@ class FusedOptimizer(Optimizer):
         self.param_groups = self.param_groups
         self.state = defaultdict(Entry, {key: Entry(v) if type(v) is dict else v for key, v in self.state.items()})
         if is_copy:
+            self._store.lend_low_bits()
             self.gradients = gradients
 
     @property

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from halfstep.ops.tensors.sharding import local_part
-from halfstep.optimizers.state.placement import offloaded_keys, offloads
+from halfstep.optimizers.state.placement import offloaded_bytes, offloads
 from halfstep.optimizers.state.store import StateStore
 
 
@@ -42,17 +42,15 @@ class MemoryUse(NamedTuple):
         return self.weights + self.gradients + self.state
 
 
-def lasting_memory(
-    store: StateStore, gradient_bytes: Callable[[Tensor], int], offloads_gradients: bool, on_gpu: bool
-) -> MemoryUse:
+def lasting_memory(store: StateStore, gradient_bytes: Callable[[Tensor, bool], int], on_gpu: bool) -> MemoryUse:
+    """`gradient_bytes(param, offloaded)` counts what stays on the device."""
     elements = weights = gradients = state = host = 0
     for _, param, _, recipe in store.trained():
         local, storage, offloaded = local_part(param), recipe.storage_for(param), offloads(param, recipe, on_gpu)
-        sizes = {key: math.prod(shape) * dtype.itemsize for key, (shape, dtype) in storage.tensors(local.shape).items()}
-        moved = sum(sizes[key] for key in offloaded_keys(storage)) if offloaded else 0
-        gradient = gradient_bytes(param)
-        moved_gradient = gradient if offloaded and offloads_gradients else 0
-        elements, weights = elements + local.numel(), weights + local.nbytes
-        gradients, state = gradients + gradient - moved_gradient, state + sum(sizes.values()) - moved
-        host += moved + moved_gradient
+        moved, gradient = offloaded_bytes(param, storage) if offloaded else 0, gradient_bytes(param, offloaded)
+        elements, weights, gradients = elements + local.numel(), weights + local.nbytes, gradients + gradient
+        state += (
+            sum(math.prod(shape) * dtype.itemsize for shape, dtype in storage.tensors(local.shape).values()) - moved
+        )
+        host += moved + gradient_bytes(param, False) - gradient
     return MemoryUse(elements, weights, gradients, state, host)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from halfstep.ops import backends
 from halfstep.ops.formats.gradients import plain_gradient
 from halfstep.ops.formats.moments import MomentFormat
 from halfstep.ops.kernels.update import Kernels
+from halfstep.ops.offload.backend import OffloadingKernels
 from halfstep.ops.portable.update import Portable
 from halfstep.ops.step.backend import Backend
 from halfstep.ops.step.slot import Slot, Stage, stages_of
@@ -50,17 +52,22 @@ def update_stages(member: Member, gradient: MomentFormat) -> list[Stage]:
     return stages_of(member.recipe.rule, storage, local_part(member.param).device)
 
 
-def backend_for(member: Member, stages: Sequence[Stage], *sources: Tensor) -> Backend:
+def backend_for(store: StateStore, member: Member, stages: Sequence[Stage], *sources: Tensor) -> Backend:
     """Asking compiles and checks the kernels."""
     tensors = [local_part(member.param), *sources]
     runtime = backends.select(backends.checked_backend(member.group["backend"]), tensors, stages, member.group)
-    return Portable(tensors[0].device) if runtime is None else Kernels(runtime)
+    if runtime is None:
+        return Portable(tensors[0].device)
+    # For the groups that stay on the device too, so that one kernel takes the norm, in the order that it always does.
+    offloading = store.offloading and not tensors[0].is_cpu
+    return OffloadingKernels(runtime, store.staging_for(member.param)) if offloading else Kernels(runtime)
 
 
 def update_from(store: StateStore, member: Member, source: Tensor, coded: MomentFormat | None = None) -> Binding:
     """The update of a weight from a gradient of plain floats, or from the codes of one."""
     stages = update_stages(member, coded or plain_gradient(source.dtype))
-    backend = backend_for(member, stages, *([] if coded else [source]))
+    backend = backend_for(store, member, stages, *([] if coded else [source]))
     if store.claim(member)[1].stochastic:
         seeds.remember(member.group, member.param)
-    return Binding(stages, backend, lambda: store.states.get(member.param))  # type: ignore[arg-type,return-value]
+    owner = weakref.proxy(store)  # or dropping the optimizer would not free its state at once
+    return Binding(stages, backend, lambda: owner.states.get(member.param))

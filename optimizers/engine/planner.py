@@ -18,6 +18,7 @@ from halfstep.optimizers.engine.binding import Binding
 from halfstep.optimizers.engine.interrupts import uninterrupted
 from halfstep.optimizers.engine.watch import Watch
 from halfstep.optimizers.state import low_bits
+from halfstep.optimizers.state.placement import in_walk_order, offloads
 from halfstep.optimizers.state.recipe import Recipe
 from halfstep.optimizers.state.store import Member, StateStore
 from halfstep.torch_compat import version_of
@@ -59,7 +60,7 @@ class Planner:
             return True
         self.forget()
         self._outline, self.params, self._recipes = outline, params, recipes
-        self._plan = Plan(store.group_sizes, store.norm_ranks)
+        self._plan, store.offloading = Plan(store.group_sizes, store.norm_ranks), any(each.offload for each in recipes)
         return False
 
     def select(self, grads: Mapping[int, Tensor]) -> tuple[Selection, Mapping[int, Tensor]]:
@@ -124,6 +125,9 @@ class Planner:
             store.norm_ranks.check_mesh(number, param)
             slot = self._bind_one(member, sources[index]).slot(member, number, sources[index])
             state = store.states[param]
+            if self._state_of is None and offloads(param, member.recipe):
+                with store.explaining_host_memory():
+                    state.update(in_walk_order(state, param, member.recipe.storage_for(param), slot.order))
             if id(state["step"]) in counters:  # shared with another parameter, it would count twice
                 state["step"] = state["step"].clone()
             counters.add(id(state["step"]))
@@ -156,6 +160,6 @@ class Planner:
 
 
 def _record_state(slot: Slot, stream: Any) -> None:
-    for tensor in map(local_part, (slot.state() or {}).values()):
+    for tensor in map(local_part, dict.values(slot.state() or {})):
         if isinstance(tensor, Tensor) and tensor.device == stream.device:
             tensor.record_stream(stream)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +16,10 @@ from halfstep.ops.formats.gradients import CODED_GRADIENT, plain_gradient
 from halfstep.ops.formats.moments import MomentFormat, blocks_in
 from halfstep.ops.formats.storage import Storage, grid_of
 from halfstep.ops.formats.weights import Output
+from halfstep.ops.offload.pinned import host_copy, is_on_host_for
 from halfstep.ops.rule import Hyper, Moment, Rule
 from halfstep.ops.step import phases
+from halfstep.ops.step.plan import Selection
 from halfstep.ops.step.slot import Stage
 from halfstep.ops.tensors import memory
 from halfstep.ops.tensors.sharding import local_part
@@ -24,6 +28,7 @@ from halfstep.optimizers.engine.outcome import Outcome
 from halfstep.optimizers.engine.planner import Planner
 from halfstep.optimizers.gradients.hooks import HookedGradients
 from halfstep.optimizers.gradients.open_step import OpenStep
+from halfstep.optimizers.state.placement import offloads
 from halfstep.optimizers.state.recipe import can_scale
 from halfstep.optimizers.state.store import Member, StateStore
 from halfstep.torch_compat import zero_all
@@ -32,6 +37,7 @@ _SALT_SPACING = 0x2545F491
 _CODES, _SCALES = CODED_GRADIENT.key, CODED_GRADIENT.scale_key
 
 # For each parameter, the codes, their scales, and the shape and device that they were made for.
+# Offloading moves only the codes: emptying a buffer clears its scales, and the host would have to wait to do that.
 _Buffers = dict[Tensor, dict[str, Any]]
 
 
@@ -109,9 +115,9 @@ class Int8Gradients(HookedGradients[_AccumulatingStep]):
     def format_for(self, param: Tensor) -> MomentFormat:
         return CODED_GRADIENT
 
-    def bytes_for(self, param: Tensor) -> int:
+    def bytes_for(self, param: Tensor, offloaded: bool) -> int:
         lines, length = grid = _grid(param)
-        return math.prod(CODED_GRADIENT.stored_shape(grid)) + 4 * lines * blocks_in(length)
+        return (0 if offloaded else math.prod(CODED_GRADIENT.stored_shape(grid))) + 4 * lines * blocks_in(length)
 
     def begin(self, captured: bool, scale: float | Tensor | None) -> _AccumulatingStep:
         return _AccumulatingStep(captured, self._buffers)
@@ -134,7 +140,7 @@ class Int8Gradients(HookedGradients[_AccumulatingStep]):
         selection, sources = self._adder.select(grads)
         # The step count and the number of the batch pick the random bits, so a resumed run draws the same ones.
         counts = [step.batches.get(param, 0) for param in params.values()]
-        self.before_running(sources, self._adder)
+        self.before_running(selection, sources, self._adder)
         try:
             self._adder.run(
                 phases.accumulate(selection, sources, (1 + max(counts)) * _SALT_SPACING), phases.ONE_PASS, grads
@@ -159,13 +165,21 @@ class Int8Gradients(HookedGradients[_AccumulatingStep]):
             self.abandon()
             return outcome
 
+    def before_running(
+        self, selection: Selection, sources: Mapping[int, Tensor], planner: Planner | None = None
+    ) -> None:
+        super().before_running(selection, sources, planner)
+        if any(kind.first.backend.name == "portable" for kind in selection.kinds):
+            for staging in self.store.stagings.values():  # torch ops copy by themselves, what kernels may have written
+                staging.wait()
+
     def _follow_groups(self) -> None:
         self._adder.follow_groups(list(map(self.store.rules.recipe_for, self.store.groups)))
 
     def _refuse_changed(self, step: _AccumulatingStep, params: Any) -> None:
         for param in params if step.batches else ():
             buffer, local = self._buffers.get(param), local_part(param)
-            if buffer is not None and buffer["of"] != (local.shape, local.device) and param in step.batches:
+            if buffer and buffer["of"] != (local.shape, local.device) and param in step.batches:
                 raise RuntimeError("A parameter changed its shape or device while its gradient was waiting in 8 bits.")
 
 
@@ -182,13 +196,21 @@ def _buffer_as_state(store: StateStore, buffers: _Buffers, param: Tensor) -> dic
 def _add_to_buffer(store: StateStore, buffers: _Buffers, member: Member, source: Tensor) -> Binding:
     param, local, grid = member.param, local_part(member.param), _grid(member.param)
     stages = [adding_stage(plain_gradient(source.dtype))]
-    backend, buffer = backend_for(member, stages, source), buffers.setdefault(param, {})
+    backend, buffer = backend_for(store, member, stages, source), buffers.setdefault(param, {})
     store.settle(member)
+    home = torch.device("cpu") if offloads(param, member.recipe) else local.device
     if buffer.get("of") != (local.shape, local.device):
-        buffer[_CODES] = memory.zeros(CODED_GRADIENT.stored_shape(grid), torch.int8, local.device)
-        buffer[_SCALES] = memory.zeros((grid[0], blocks_in(grid[1])), torch.float32, local.device)
-        buffer["of"] = local.shape, local.device
-    return Binding(stages, backend, lambda: _buffer_as_state(store, buffers, param), grid)
+        codes = memory.zeros(CODED_GRADIENT.stored_shape(grid), torch.int8, home)
+        scales = memory.zeros((grid[0], blocks_in(grid[1])), torch.float32, local.device)
+    else:
+        codes, scales = buffer[_CODES], buffer[_SCALES]
+    if codes.device != home or (home != local.device and not is_on_host_for(codes, local.device)):
+        store.staging_for(param).wait()
+        with store.explaining_host_memory():
+            codes = codes.to(home) if home == local.device else host_copy(codes, local.device)
+    buffer.update({_CODES: codes, _SCALES: scales, "of": (local.shape, local.device)})
+    owner = weakref.proxy(store)
+    return Binding(stages, backend, lambda: _buffer_as_state(owner, buffers, param), grid)
 
 
 def _update_from_buffer(store: StateStore, buffers: _Buffers, member: Member, codes: Tensor) -> Binding:

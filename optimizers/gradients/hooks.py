@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from halfstep.ops.errors import warn_once
+from halfstep.ops.step.plan import Selection
 from halfstep.ops.step.ranks import family_of
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.common.options import clip_norm_of
@@ -104,6 +105,11 @@ class HookedGradients(GradientMode, Generic[Step]):
     def is_open(self) -> bool:
         return self.open is not None
 
+    def look_again(self) -> None:
+        with self.lock:
+            if self.open is not None and self.open.backward == current_backward():
+                self.open.backward = -1
+
     def abandon(self) -> None:
         super().abandon()
         step, self.open = self.open, None
@@ -115,7 +121,9 @@ class HookedGradients(GradientMode, Generic[Step]):
         held, elements = sum(local_part(param).nbytes for param in params), sum(map(Tensor.numel, params))
         return min(sum(self._capacities.values()), elements) * held // max(elements, 1)
 
-    def before_running(self, sources: Mapping[int, Tensor], planner: Planner | None = None) -> None:
+    def before_running(
+        self, selection: Selection, sources: Mapping[int, Tensor], planner: Planner | None = None
+    ) -> None:
         self.streams.follow_all()
         for stream in self.streams.last.values():
             (planner or self.planner).use_on(stream, sources)

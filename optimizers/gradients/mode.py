@@ -16,6 +16,7 @@ from torch import Tensor
 from halfstep.ops.formats.gradients import plain_gradient
 from halfstep.ops.formats.moments import MomentFormat
 from halfstep.ops.step import phases
+from halfstep.ops.step.plan import Selection
 from halfstep.ops.step.result import StepResult, decide, scalar_dtype
 from halfstep.ops.step.slot import Stage
 from halfstep.ops.tensors.sharding import local_part
@@ -81,6 +82,9 @@ class GradientMode(ABC):
         """Whether backward has begun a step."""
         return False
 
+    def look_again(self) -> None:  # noqa: B027
+        """Treats the next gradient as the first of its backward pass."""
+
     def zero_grad(self, ids: set[int] | None = None) -> None:
         """For the parameters with these ids, or for all."""
         self.abandon()
@@ -99,8 +103,8 @@ class GradientMode(ABC):
     def format_for(self, param: Tensor) -> MomentFormat:
         return plain_gradient(gradient_dtype(param))
 
-    def bytes_for(self, param: Tensor) -> int:
-        """Of a gradient that waits for the step."""
+    def bytes_for(self, param: Tensor, offloaded: bool) -> int:
+        """Of a gradient that waits for the step, on the device."""
         return local_part(param).numel() * self.format_for(param).dtype.itemsize
 
     def bucket_bytes(self) -> int:
@@ -125,7 +129,7 @@ class GradientMode(ABC):
             step.transform, step.correction = self.store.rules.transform_directions, earlier and earlier.correction
             positions = tuple(grads)
             try:
-                self.before_running(sources)
+                self.before_running(selection, sources)
                 self.planner.run(step, _FROM_THE_UPDATE if earlier else phases.ORDINARY, grads)
             finally:
                 outcome = earlier or Outcome(step.result or selection.unmeasured, step.sums, step.divisor, positions)
@@ -134,7 +138,7 @@ class GradientMode(ABC):
         assert outcome is not None
         return outcome
 
-    def before_running(self, sources: Mapping[int, Tensor]) -> None:  # noqa: B027
+    def before_running(self, selection: Selection, sources: Mapping[int, Tensor]) -> None:  # noqa: B027
         """Called with this rank's parts of the gradients that a kernel is about to read."""
 
     def _step_without_gradients(self, settings: Settings) -> Outcome:

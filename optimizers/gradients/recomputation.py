@@ -42,15 +42,17 @@ def guarded_class(describe: Callable[[Tensor], str]) -> type[Parameter]:
     class UpdatedParameter(Parameter):
         @classmethod
         def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = without_overrides(function, args, kwargs or {})
-            if is_recomputing() and any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
-                param = next(leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls)
-                raise RuntimeError(
-                    f"A checkpointed block reads the {describe(param)} after backward has updated it, and would "
-                    "recompute a wrong or second gradient. Use gradients='int8', or leave that block out of "
-                    "checkpointing. For a weight that checkpointed blocks share, pass use_reentrant=False."
-                )
-            return result
+            result = args  # a recomputation ends by raising from its last operation, which has read its arguments
+            try:
+                return (result := without_overrides(function, args, kwargs or {}))
+            finally:
+                if is_recomputing() and any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+                    param = next(leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls)
+                    raise RuntimeError(
+                        f"A checkpointed block reads the {describe(param)} after backward has updated it, and would "
+                        "recompute a wrong or second gradient. Use gradients='int8', or leave that block out of "
+                        "checkpointing. For a weight that checkpointed blocks share, pass use_reentrant=False."
+                    )
 
         def __deepcopy__(self, memo: dict[int, Any]) -> Any:
             copy = super().__deepcopy__(memo)

@@ -63,7 +63,7 @@ class ReleasedGradients(HookedGradients[_ReleasedStep]):
         if self.store.groups[0]["max_grad_norm"]:
             self._share_of(param)
 
-    def bytes_for(self, param: Tensor) -> int:
+    def bytes_for(self, param: Tensor, offloaded: bool) -> int:
         return 0
 
     @torch.no_grad()
@@ -94,7 +94,7 @@ class ReleasedGradients(HookedGradients[_ReleasedStep]):
         selection, sources = self.planner.select(grads)
         run = phases.Step(selection, sources, step.settings.hypers, shares=step.shares)
         run.transform, positions = self.store.rules.transform_directions, set(grads)
-        self.before_running(sources)
+        self.before_running(selection, sources)
         try:
             self.planner.run(run, phases.RELEASED, grads)
         finally:

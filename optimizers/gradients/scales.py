@@ -38,6 +38,8 @@ def announce_scale(scaled_loss: Tensor, scaler: object, divisor: Callable[[], Te
         announcement = Announcement(scaler, divisor())
         with _lock:
             _announced.add(announcement)
+        for mode in takers():  # one pass may reach several losses
+            mode.look_again()
         # Queued twice, to come after FSDP2's own callback, which delivers the last gradients.
         after_backward(lambda: after_backward(lambda: _withdraw(announcement)))
 

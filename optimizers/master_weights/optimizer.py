@@ -214,6 +214,8 @@ class MasterWeights(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync_options()
+        for param, piece in copied_pieces(self._masters):
+            borrow_low_bits(param, piece)
         kept = ("flat", "max_grad_norm", "last_step", "optimizer", "_masters", "_backend_option", "_norm_ranks")
         return {name: getattr(self, name) for name in ("defaults", "param_groups", *kept)}
 
@@ -224,6 +226,8 @@ class MasterWeights(Optimizer):
             master.reattach()
         self._sync_options()
         self._set_masters(self._masters)
+        for param, piece in copied_pieces(self._masters):
+            lend_low_bits(param, piece)
         if state.get("state"):  # halfstep 0.1 pickled a mirror of the inner state
             self._list_masters()
 
@@ -333,6 +337,8 @@ class MasterWeights(Optimizer):
         if moved:
             self._to_model(list(map(local_part, moved.values())), list(map(local_part, moved)))
             torch.autograd.graph.increment_version(list(moved))
+            for param, piece in moved.items():
+                lend_low_bits(param, piece)
 
     def _list_masters(self) -> None:
         """Shows them in `state`, where torch's distributed checkpoints look for the keys to load."""

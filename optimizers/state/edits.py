@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from halfstep.ops.errors import warn_once
 from halfstep.ops.formats.moments import ByteMoment, MomentFormat, scaled_formats
 from halfstep.ops.formats.storage import Storage
 from halfstep.ops.tensors.layout import is_released
@@ -37,7 +37,7 @@ class CodeVersions:
         for key in code_keys(state, storage):
             self._versions[state[key]] = version_of(state[key])
 
-    def warn_of_edits(self, state: State, storage: Storage, describe: Callable[[], str]) -> None:
+    def warn_of_edits(self, state: State, storage: Storage) -> None:
         """Zeros mean the same in every format, so a tensor that was cleared whole is no cause."""
         edited = []
         for form in storage.moments:
@@ -47,10 +47,12 @@ class CodeVersions:
                 if (in_place or value.dtype != form.dtype) and _is_varied(local_part(value)):
                     edited.append(form)
         if edited:
-            warn_once(
+            warnings.warn(
                 f"The {edited[0].name} codes of {' and '.join(repr(form.key) for form in edited)} were edited in the "
-                f"state of {describe()}. Codes are not values, so that may not have done what you meant. Read a "
-                "moment with optimizer.get_moment(), and write it with optimizer.set_moment()."
+                "optimizer's state. Codes are not values, so that may not have done what you meant. Read a moment "
+                "with optimizer.get_moment(), and write it with optimizer.set_moment().",
+                RuntimeWarning,
+                stacklevel=1,
             )
         self.note(state, storage)
 

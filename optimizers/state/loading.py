@@ -18,7 +18,7 @@ from halfstep.optimizers.common.options import Group, clip_norm_of, parse_option
 from halfstep.optimizers.state import foreign, low_bits, released_codes, seeds, templates
 from halfstep.optimizers.state.allocate import State, StateError
 from halfstep.optimizers.state.casts import CastCheck
-from halfstep.optimizers.state.convert import converted, starts_again
+from halfstep.optimizers.state.convert import starts_again
 from halfstep.optimizers.state.entry import Entry
 from halfstep.optimizers.state.matching import aligned, is_keyed_by_name
 from halfstep.optimizers.state.recipe import Recipe
@@ -78,7 +78,7 @@ def _take_up(store: StateStore, member: Member, saved: Mapping[str, Any], earlie
         low_bits.restore(param, saved)
     if not store.has_state(param):
         return
-    state, storage = store.states[param], member.recipe.storage_for(param)
+    state, storage = store.adopt(member, store.states[param]), member.recipe.storage_for(param)
     store.code_versions.note(state, storage)
     if storage.stochastic:
         seeds.remember(member.group, param)
@@ -135,7 +135,7 @@ def _loaded_state(store: StateStore, state_dict: Mapping[str, Any], groups: Sequ
                     states[param] = Entry(copy.deepcopy(dict(entry)))
                 elif entry:
                     check_cast(position, entry, param)
-                    states[param] = Entry(_converted(entry, saved_group, param, rule, recipe))
+                    states[param] = Entry(_converted(store, entry, saved_group, param, rule, recipe))
             except StateError as error:
                 name = describe_parameter(groups, index + position)
                 raise ValueError(f"The saved state of {name} {error}.") from None
@@ -154,13 +154,15 @@ def _holds_moments(entry: Mapping[str, Any], recipe: Recipe) -> bool:
     return "step" in entry or any(moment.name in entry for moment in recipe.rule.moments)
 
 
-def _converted(entry: Mapping[str, Any], saved_group: Group, param: Tensor, rule: Rule, recipe: Recipe) -> State:
+def _converted(
+    store: StateStore, entry: Mapping[str, Any], saved_group: Group, param: Tensor, rule: Rule, recipe: Recipe
+) -> State:
     shared_step = {"step": saved_group["step"]} if "step" in saved_group else {}  # as apex has it
     if is_lazy(param):  # the first step converts it, once there is a shape
         return copy.deepcopy({**shared_step, **entry})
     entry = foreign.decoded(entry, recipe.rule)
     _refuse_other_moments(entry, recipe.rule)
-    return converted({**shared_step, **entry}, param, rule, recipe.storage_for(param))
+    return store.converted({**shared_step, **entry}, param, rule, recipe)
 
 
 def _refuse_other_moments(entry: Mapping[str, Any], rule: Rule) -> None:
@@ -169,8 +171,8 @@ def _refuse_other_moments(entry: Mapping[str, Any], rule: Rule) -> None:
     others = _OTHER_MOMENTS & {key for key, value in entry.items() if value is not None} - {*ours}
     # SGD may have left a momentum behind when that was turned off.
     if others and ours and (starts_again(entry, rule) or all(name in entry for name in ours)):
-        kept = " and ".join(map(repr, ours))
-        raise StateError(f"is that of another optimizer: it has {min(others)!r}, and this one keeps {kept}")
+        contrast = f"but not {ours[0]!r}" if starts_again(entry, rule) else "which this one does not keep"
+        raise StateError(f"is that of another optimizer: it has {min(others)!r}, {contrast}")
 
 
 def _refuse_other_options(saved: Group, current: Group) -> None:

@@ -24,7 +24,7 @@ _EXACT_FORMATS: dict[torch.dtype, WeightFormat] = {
     torch.bfloat16: SplitWeight(torch.bfloat16, torch.int16),
     torch.float16: CopiedWeight(torch.float16, torch.float32),
 }
-_PIECE = 1 << 22  # elements converted at a time, to bound the temporaries
+_PIECE = 1 << 20  # elements converted at a time, to bound the temporaries
 
 # FSDP2 puts new parameters in a model, so a cast also files each record under its module and name.
 _filed: weakref.WeakKeyDictionary[nn.Module, dict[str, LowBits]] = weakref.WeakKeyDictionary()
@@ -93,8 +93,7 @@ class LowBits:
         form, extra, weight = self._form, self.tensor, local_part(param).detach()
         if form is None or extra is None or form.dtype != param.dtype or weight.is_meta:
             return None
-        # A master shows by itself whether it still rounds to its weight.
-        if not (self.is_current(param) or isinstance(form, CopiedWeight)) or is_released(local_part(extra)):
+        if not self.is_current(param) or is_released(local_part(extra)):
             return None
         sums = self._row_sums
         if self._shape != param.shape:  # as when embeddings are resized

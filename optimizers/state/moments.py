@@ -13,7 +13,7 @@ from halfstep.ops.formats.moments import MomentFormat
 from halfstep.ops.tensors.sharding import as_part_of, check_replicas, local_part, placed_like, sum_over
 from halfstep.optimizers.common.keywords import OPTION_DEFAULTS, UNLISTED_DEFAULTS
 from halfstep.optimizers.common.parameters import full_dtype
-from halfstep.optimizers.state import seeds
+from halfstep.optimizers.state import placement, seeds
 from halfstep.optimizers.state.allocate import State
 from halfstep.optimizers.state.moment_values import exported_moments, read_moment, write_moments
 from halfstep.optimizers.state.saved import BOOKKEEPING
@@ -76,6 +76,8 @@ def torch_state_dict(store: StateStore) -> dict[str, Any]:
         # Without a count, torch knows the first step by the lack of any state.
         if member.recipe.rule.needs_count or (count and storage.moments):
             states[member.position] = {"step": count} if member.recipe.rule.needs_count else {}
+            # A factored moment is kept on the device, which has no room for all of them expanded.
+            state = placement.on_host(state) if placement.offloads(param, member.recipe) else state
             states[member.position].update(exported_moments(state, member.recipe.rule, storage, param))
     ours = {"params", *OPTION_DEFAULTS, *UNLISTED_DEFAULTS, *store.rules.built_options, *BOOKKEEPING}
     groups, first = [], 0

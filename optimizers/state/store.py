@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -16,6 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from halfstep.ops import backends
 from halfstep.ops.errors import warn_once
 from halfstep.ops.formats.storage import Storage
+from halfstep.ops.offload.staging import Staging
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.ops.step.phases import Stages
 from halfstep.ops.step.ranks import NormRanks
@@ -25,11 +27,11 @@ from halfstep.optimizers.common import callers
 from halfstep.optimizers.common.naming import describe_parameter
 from halfstep.optimizers.common.options import Group, clip_norm_of, hyper_of
 from halfstep.optimizers.common.parameters import ParameterFinder, is_trainable, parameters_of
-from halfstep.optimizers.state import low_bits, released_codes, seeds
+from halfstep.optimizers.state import low_bits, placement, released_codes, seeds
 from halfstep.optimizers.state.allocate import State, StateError, fits
 from halfstep.optimizers.state.convert import converted, format_keys, starts_again
 from halfstep.optimizers.state.edits import CodeVersions
-from halfstep.optimizers.state.entry import Entry
+from halfstep.optimizers.state.entry import Entry, OffloadedEntry
 from halfstep.optimizers.state.recipe import Recipe
 from halfstep.optimizers.state.upgrade import upgrade
 from halfstep.torch_compat import version_of
@@ -82,6 +84,8 @@ class StateStore:
         #: The weights by the ids of their parameters, while the model holds their averages.
         self.set_aside: dict[int, Tensor] | None = None
         self.code_versions = CodeVersions()
+        self.offloading = False  # whether any group does, as of the last step
+        self.stagings: dict[torch.device, Staging] = {}
         self._finder = ParameterFinder()
         self._blanks = WeakTensorKeyDictionary()  # zeros that only hold the place of low bits, with their versions
 
@@ -132,7 +136,7 @@ class StateStore:
         for group in self.groups:
             self.rules.check_group(group)
             if released_codes.is_old(group):
-                upgrade(self.states, group, self.rules.recipe_for)
+                self._upgrade(group)
         max_norm, recipes = clip_norm_of(self.groups), list(map(self.rules.recipe_for, self.groups))
         if max_norm or scale is not None or any(recipe.rule.layerwise for recipe in recipes):
             callers.refuse_flat_shards(self.groups)
@@ -152,17 +156,22 @@ class StateStore:
         _, param, group, recipe = member
         state, storage = self.states.get(param), recipe.storage_for(param)
         if state:
-            self.code_versions.warn_of_edits(state, storage, lambda: self.describe(member.position))
+            self.code_versions.warn_of_edits(state, storage)
         stale_keys = set(format_keys(storage)) - storage.tensors(()).keys()
-        if state and fits(state, param, storage) and not stale_keys & state.keys():
-            return state, storage
+        offloaded = placement.offloads(param, recipe)
+        if (
+            state
+            and not stale_keys & state.keys()
+            and (placement.fits_on_host if offloaded else fits)(state, param, storage)
+        ):
+            return self.adopt(member, state), storage
         backends.refuse_capture(param.device)  # each replay would clear the state
         state = Entry() if state is None else state
         had_low_bits = self.has_own_low_bits(state)
         starts_anew = "step" not in state and not any(key in state for form in storage.moments for key in form.keys)
         starts_anew |= starts_again(state, recipe.rule)
         try:
-            settled = converted(state, param, recipe.rule, storage, in_place=True, without_moments=starts_anew)
+            settled = self.converted(state, param, recipe.rule, recipe, in_place=True, without_moments=starts_anew)
         except StateError as error:
             raise ValueError(f"The state of {self.describe(member.position)} {error}.") from None
         if starts_anew:
@@ -170,13 +179,51 @@ class StateStore:
         state.update(settled)
         for key in state.keys() - settled.keys():
             del state[key]
-        self.states[param] = state
+        state = self.adopt(member, state)
         self.code_versions.note(state, storage)
         if not had_low_bits:
             self.mark_blank(state, storage)
         elif low_bits.may_have_bits(param) and (record := low_bits.record_of(param)).is_lent_to(state):
             record.lend(param, storage.weight, state)
         return state, storage
+
+    def converted(self, saved: Mapping[str, Any], param: Tensor, rule: Rule, recipe: Recipe, **how: bool) -> State:
+        """Offloaded state is converted on the host, so that it never needs room on the device."""
+        storage = recipe.storage_for(param)
+        if not placement.offloads(param, recipe):
+            return converted(saved, param, rule, storage, **how)
+        with self.explaining_host_memory():
+            state = converted(saved, placement.stand_in(param, saved), rule, storage, **how)
+            return placement.placed(state, param, storage)
+
+    def adopt(self, member: Member, state: State) -> State:
+        """Puts an entry in place, as one that waits for its copies if it is offloaded."""
+        if placement.offloads(member.param, member.recipe):
+            state = state if isinstance(state, Entry) else Entry(state)
+            state.__class__, state.wait = OffloadedEntry, self.staging_for(member.param).wait  # type: ignore[attr-defined]
+        self.states[member.param] = state
+        return state
+
+    def staging_for(self, param: Tensor) -> Staging:
+        device = local_part(param).device
+        if device not in self.stagings:
+            self.stagings[device] = Staging(device, int(self.staging_mb * 10**6))
+        return self.stagings[device]
+
+    @contextlib.contextmanager
+    def explaining_host_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError as error:
+            members = [member for member in self.trained() if placement.offloads(member.param, member.recipe)]
+            needed = sum(placement.offloaded_bytes(m.param, m.recipe.storage_for(m.param)) for m in members)
+            elements = sum(local_part(member.param).numel() for member in members)
+            raise MemoryError(
+                f"offload=True needs {needed / 1e9:.3g} GB of the host's memory for this optimizer's state, and "
+                f"gradients='int8' {elements / 1e9:.3g} GB more, but {error}. No weight or state was lost. With "
+                f"moments='int4', second_moment='factored' and weights='split4', AdamW's state needs "
+                f"{1.04 * elements / 1e9:.3g} GB. Or offload only some groups."
+            ) from None
 
     def claim(self, member: Member) -> tuple[State, Storage]:
         """Settles the state of a weight that is about to move, and borrows the weight's low bits for it."""
@@ -196,6 +243,19 @@ class StateStore:
         self._blanks.pop(state.get(storage.weight.key, param), None)
         record.lend(param, storage.weight, state)
         return state, storage
+
+    def _upgrade(self, group: Group) -> None:
+        members = [self.member(param) for param in group["params"] if self.has_state(param)]
+        models = [placement.stand_in(m.param) if placement.offloads(m.param, m.recipe) else m.param for m in members]
+        states = {model: self.settle(member)[0] for model, member in zip(models, members, strict=True)}
+        upgrade(states, {**group, "params": models}, self.rules.recipe_for)
+        group["format_version"] = released_codes.VERSION
+
+    def lend_low_bits(self) -> None:
+        """Tells weights that were copied or unpickled of the low bits in their state."""
+        for _, param, _, recipe in self.members():
+            if self.has_state(param) and (form := recipe.storage_for(param).weight).key in self.states[param]:
+                low_bits.record_of(param).lend(param, form, self.states[param])
 
     def has_own_low_bits(self, state: State) -> bool:
         tensors = [state[key] for key in low_bits.KEYS if isinstance(state.get(key), Tensor)]

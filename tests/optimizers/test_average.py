@@ -156,3 +156,34 @@ def test_bad_requests_are_refused():
             halfstep.AdamW([param], ema_decay=decay)
     with pytest.raises(halfstep.ConfigError, match="no moving average"):
         halfstep.AdamW([param]).full_precision(param, averaged=True)
+
+
+def test_no_edit_of_a_weight_disturbs_its_average(backend):
+    param = backend.param(torch.full((8,), 4.6))
+    optimizer = halfstep.AdamW([param], lr=1e-3, weight_decay=0, ema_decay=0.9, backend=backend.option)
+    for _ in range(60):
+        param.grad = -torch.ones_like(param)
+        optimizer.step()
+        param.data.clamp_(max=4.6052)
+    average = optimizer.full_precision(param, averaged=True)
+    optimizer.set_full_precision(param, torch.zeros_like(param))
+    assert (average - 4.6062).abs().max() < 1e-4 and torch.equal(optimizer.full_precision(param, True), average)
+
+
+def test_inside_the_average_exports_give_it_checkpoints_are_refused_and_buffers_are_lent():
+    torch.manual_seed(0)
+    model = halfstep.cast_model(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)))
+    optimizer, batches = halfstep.AdamW(model.parameters(), lr=0.1, ema_decay=0.5), noise((3, 5, 4), 0).bfloat16()
+    for batch in batches:
+        model(batch)[0].sum().backward()
+        optimizer.step()
+    raw, average = (halfstep.full_precision_state_dict(model, optimizer, averaged) for averaged in (False, True))
+    with optimizer.averaged_weights(model):
+        torch.testing.assert_close(halfstep.full_precision_state_dict(model, optimizer), average, rtol=0, atol=0)
+        for save in optimizer.state_dict, lambda: copy.deepcopy(optimizer):
+            with pytest.raises(RuntimeError, match="averaged weights, so a checkpoint"):
+                save()
+        torch.optim.swa_utils.update_bn(batches, model)
+        assert not torch.equal(model[1].running_mean, raw["1.running_mean"])
+    for holder in optimizer, None:
+        torch.testing.assert_close(halfstep.full_precision_state_dict(model, holder), raw, rtol=0, atol=0)

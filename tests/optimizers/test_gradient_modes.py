@@ -335,3 +335,39 @@ def test_int8_sums_many_equal_gradients_without_drift(backend):
         (param * 0.7).sum().backward()
     optimizer.step(scale=100.0)
     assert optimizer.last_step.grad_norm.item() == pytest.approx(0.7 * math.sqrt(128), rel=1e-3)
+
+
+@needs_grad_dtype
+@pytest.mark.parametrize("end", ["switched off", "dropped", "replaced"])
+def test_fp32_leaves_no_trace(end):
+    model = nn.Linear(4, 4).bfloat16()
+    optimizer = halfstep.AdamW(model.parameters(), gradients="fp32")
+    if end == "switched off":
+        optimizer.gradients = "native"
+    elif end == "dropped":
+        del optimizer
+        gc.collect()
+    else:
+        halfstep.AdamW(model.parameters())
+    for dtype in torch.bfloat16, torch.float32, torch.float16:
+        (model.to(dtype).weight * torch.ones(4)).sum().backward()
+        assert model.weight.grad.dtype == dtype
+        model.zero_grad()
+
+
+@needs_grad_dtype
+def test_fp32_outlasts_the_optimizer_that_had_it_before():
+    param = torch.ones(4, dtype=torch.bfloat16, requires_grad=True)
+    for _ in range(2):
+        optimizer = halfstep.AdamW([param], gradients="fp32")
+    gc.collect()
+    param.sum().backward()
+    assert param.grad.dtype == torch.float32 and optimizer.gradients == "fp32"
+
+
+def test_a_step_that_only_asks_for_the_state_does_not_count_whoever_makes_it():
+    param = torch.ones(4, requires_grad=True)
+    for grad, count in (torch.zeros(4), 0), (torch.ones(4), 1):
+        optimizer, param.grad = halfstep.AdamW([param], lr=0.0), grad
+        optimizer.step()
+        assert optimizer.state[param]["step"] == count

@@ -1,0 +1,249 @@
+"""Steps that are interrupted, fail or are abandoned, and backward passes that a released step must refuse."""
+
+import contextlib
+import copy
+import itertools
+import signal
+import sys
+import threading
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import halfstep
+from halfstep.ops.step import phases
+from halfstep.optimizers.gradients import hooks
+from reference import noise, params_of, snapshot
+
+each_mode = pytest.mark.parametrize("mode", ["native", "int8", "release"])
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(hooks, "_SMALLEST_BUCKET", 1)
+
+
+def descent(mode, **options):
+    """Each step lowers each weight by 1. Two dtypes make two kernels."""
+    params = nn.ParameterList(torch.zeros(4, dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
+    return params, halfstep.SGD(params, lr=1.0, gradients=mode, **options)
+
+
+def total(params):
+    return sum(param.sum() for param in params)
+
+
+def failing(tensor):
+    """Its backward pass runs out of memory, after those of later operations."""
+
+    def fail(_):
+        raise torch.OutOfMemoryError
+
+    (result := tensor * 1).register_hook(fail)
+    return result
+
+
+@contextlib.contextmanager
+def at_call(number, action):
+    """Acts when halfstep calls its function of this number. Yields a list that then has an item."""
+    calls, reached = itertools.count(), []
+
+    def trace(frame, *_):
+        is_ours = frame.f_globals.get("__name__", "").startswith("halfstep") and frame.f_code.co_name[0] not in "<_"
+        if is_ours and next(calls) == number:
+            reached.append(True)
+            action()
+
+    sys.settrace(trace)
+    try:
+        with contextlib.suppress(KeyboardInterrupt, torch.OutOfMemoryError):
+            yield reached
+    finally:
+        sys.settrace(None)
+
+
+def run_out_of_memory():
+    raise torch.OutOfMemoryError
+
+
+@each_mode
+@pytest.mark.parametrize("backend", ["fused", "portable"])
+def test_after_a_failure_anywhere_step_finishes_and_moves_no_weight_twice(mode, backend):
+    params, optimizer = descent(mode, backend=backend, max_grad_norm=100.0)
+    total(params).backward()
+    optimizer.step()
+    for number in itertools.count(0, 3):
+        optimizer.zero_grad()
+        before = [(param[0].item(), int(optimizer.state[param]["step"])) for param in params]
+        last = optimizer.last_step
+        with at_call(number, run_out_of_memory) as reached:
+            total(params).backward()
+            optimizer.step()
+        if not reached:
+            break
+        if optimizer.last_step is last:
+            optimizer.step()
+        for param, (value, count) in zip(params, before, strict=True):
+            moved = value - optimizer.full_precision(param)[0].item()
+            assert round(moved, 1) in (0, 1) and int(optimizer.state[param]["step"]) - count <= 1, number
+    assert number > 30
+
+
+@each_mode
+def test_ctrl_c_in_the_update_waits_for_its_end(mode):
+    params, optimizer = descent(mode, backend="fused")
+    pressed = mock.patch.object(phases.Step, "updates", lambda *_: signal.raise_signal(signal.SIGINT) or True)
+    with pressed, pytest.raises(KeyboardInterrupt):
+        total(params[:1]).backward()
+        optimizer.step()
+    optimizer.step()
+    assert params[0].tolist() == [-1] * 4
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_muon_finishes_after_it_has_run_out_of_memory():
+    runs = []
+    for fails in True, False:
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(4, 8), nn.Linear(8, 8), nn.Linear(8, 3))
+        runs.append(optimizer := halfstep.Muon(model, max_grad_norm=0.1, backend="fused"))
+        model(torch.arange(4)).square().sum().backward()
+        if fails:
+            failure = mock.patch.object(halfstep.Muon, "transform_directions", side_effect=torch.OutOfMemoryError)
+            with failure, pytest.raises(torch.OutOfMemoryError):
+                optimizer.step()
+        optimizer.step()
+    assert snapshot(runs[0]) == snapshot(runs[1]) and runs[0].gradient_norms() == runs[1].gradient_norms()
+
+
+@pytest.mark.parametrize("mode", ["int8", "release"])
+@pytest.mark.parametrize("remedy", ["model.zero_grad", "optimizer.zero_grad", "optimizer.abandon_step", None])
+def test_a_failed_batch_never_joins_the_next_in_silence(mode, remedy, monkeypatch):
+    monkeypatch.setattr(hooks, "_SMALLEST_BUCKET", 100)
+    model, optimizer = descent(mode)
+    with pytest.raises(torch.OutOfMemoryError):
+        (failing(model[0]).sum() + 5 * model[1].sum()).backward()
+    if remedy is None:
+        with pytest.raises(RuntimeError, match=r"failed.*step\(\)"):
+            total(model).backward()
+        return
+    owner, method = remedy.split(".")
+    getattr({"model": model, "optimizer": optimizer}[owner], method)()
+    total(model).backward()
+    optimizer.step()
+    assert [param.tolist() for param in model] == [[-1] * 4] * 2
+
+
+@pytest.mark.parametrize("bucket", [1, 100])
+def test_a_models_zero_grad_drops_its_own_8_bit_gradients_and_no_others(bucket, monkeypatch):
+    monkeypatch.setattr(hooks, "_SMALLEST_BUCKET", bucket)
+    params, optimizer = descent("int8")
+    total(params).backward()
+    nn.ParameterList([params[0]]).zero_grad()
+    total(params).backward()
+    optimizer.step()
+    assert [param.tolist() for param in params] == [pytest.approx([-size] * 4) for size in (1, 2)]
+
+
+def test_zero_grad_cannot_take_back_a_released_batch():
+    params, optimizer = descent("release")
+    total(params).backward()
+    optimizer.zero_grad()
+    with pytest.raises(RuntimeError, match="second gradient"):
+        total(params).backward()
+
+
+def test_the_scale_of_a_failed_backward_pass_is_withdrawn():
+    params, optimizer = descent("release")
+    with pytest.raises(torch.OutOfMemoryError):
+        halfstep.build_scaler("static").scale(total(map(failing, params))).backward()
+    total(params).backward()
+    optimizer.step()
+    assert params[0].tolist() == [-1] * 4
+
+
+def test_threads_keep_their_own_scales():
+    runs, inside = [descent("release") for _ in range(3)], threading.Barrier(3, timeout=60)
+
+    def meet():
+        inside.wait()
+
+    def train(params, optimizer, scale):
+        loss, scaler = total(params), halfstep.build_scaler("static", init_scale=scale or 1)
+        loss.register_hook(lambda _: meet())  # so that the passes overlap
+        params[0].register_post_accumulate_grad_hook(lambda _: meet())
+        (scaler.scale(loss) if scale else loss).backward()
+        scaler.step(optimizer) if scale else optimizer.step()
+
+    threads = [threading.Thread(target=train, args=(*run, s)) for run, s in zip(runs, (64.0, 4.0, None), strict=True)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [param.tolist() for params, _ in runs for param in params] == [[-1] * 4] * 6
+
+
+def test_a_reentrant_checkpoint_has_the_scale_of_the_outer_pass():
+    (params, optimizer), scaler = descent("release"), halfstep.build_scaler("static")
+    loss = checkpoint(lambda x: x * total(params), torch.ones((), requires_grad=True), use_reentrant=True)
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    assert params[0].tolist() == [-1] * 4
+
+
+def test_a_step_has_one_scaler():
+    (params, optimizer), scalers = descent("release"), [halfstep.build_scaler("static") for _ in range(2)]
+    with pytest.raises(halfstep.ConfigError, match="Two loss scalers"):
+        (scalers[0].scale(params[0].sum()) + scalers[1].scale(params[1].sum())).backward()
+    assert not params[0].any()
+    params, optimizer = descent("release")
+    scalers[0].scale(params[0].sum()).backward()
+    with pytest.raises(RuntimeError, match="same scaler"):
+        scalers[1].scale(params[1].sum()).backward()
+    with pytest.raises(RuntimeError, match="Another scaler"):
+        scalers[1].step(optimizer)
+    assert not params[1].any()
+
+
+def read_without_a_gradient(first, second, x, reentrant):
+    def block(x):
+        with torch.no_grad():
+            gate = nn.functional.linear(x, second.weight).sigmoid()
+        return first(x) * gate
+
+    second(checkpoint(block, x, use_reentrant=reentrant)).square().sum().backward()
+
+
+def two_passes(first, second, x, reentrant):
+    loss = checkpoint(lambda x: second(first(x).tanh()), x, use_reentrant=reentrant).square().sum()
+    loss.backward(inputs=list(second.parameters()), retain_graph=True)
+    loss.backward(inputs=list(first.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("case", "reentrant"), [(read_without_a_gradient, False), (read_without_a_gradient, True), (two_passes, False)]
+)
+def test_recomputing_with_an_updated_weight_is_refused(case, reentrant):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    optimizer, before = halfstep.SGD(model.named_parameters(), gradients="release"), model[0].weight.detach().clone()
+    with pytest.raises(RuntimeError, match=r"checkpointed block reads the parameter '1.weight'"):
+        case(*model, noise((2, 4), 0).requires_grad_(), reentrant)
+    assert type(copy.deepcopy(model)[1].weight) is nn.Parameter
+    optimizer.step()
+    assert torch.equal(model[0].weight, before) and {type(param) for param in params_of(optimizer)} == {nn.Parameter}
+
+
+def test_a_weight_that_the_recomputation_does_not_reach_is_no_cause():
+    results = []
+    for mode in "native", "release":
+        inner, offset = (nn.Parameter(noise((4, 4), seed)) for seed in range(2))
+        optimizer = halfstep.SGD([inner, offset], lr=0.1, gradients=mode, backend="fused")
+        checkpoint(
+            lambda x, a=inner, b=offset: (x @ a).tanh() + b, noise((4, 4), 2), use_reentrant=False
+        ).sum().backward()
+        optimizer.step()
+        results.append(snapshot(optimizer))
+    assert results[0] == results[1]
