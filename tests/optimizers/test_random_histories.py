@@ -1,5 +1,6 @@
 """Random sequences of everything that users do between steps, against float64."""
 
+import contextlib
 import copy
 import io
 import math
@@ -21,7 +22,7 @@ from hypothesis.stateful import (
 import halfstep
 from reference import Reference, noise, params_of
 
-MAX_NORM = 4.0
+MAX_NORM, DECAY = 4.0, 0.75
 seeds = st.integers(0, 2**20)
 rates = st.sampled_from([0.0, 0.003, 0.02])
 # The default formats of these dtypes hold fp32 exactly.
@@ -38,7 +39,7 @@ class History(RuleBasedStateMachine):
     def __init__(self, make, backend):
         super().__init__()
         self.make, self.backend = make, backend
-        self.twins = {}
+        self.twins, self.averages = {}, {}  # an average starts at its weight's first update
 
     def params(self):
         names = [name for group in self.optimizer.param_groups for name in group["param_names"]]
@@ -79,7 +80,13 @@ class History(RuleBasedStateMachine):
         norm = math.hypot(*(float(grad.double().norm()) for grad in grads.values())) / (scale or 1)
         assert bool(self.optimizer.last_step.skipped) == math.isinf(norm)
         for name, grad in grads.items() if math.isfinite(norm) else ():
-            self.twins[name].step([grad], scale=(scale or 1) * max(1, norm / MAX_NORM))
+            self.advance(name, grad, (scale or 1) * max(1, norm / MAX_NORM))
+
+    def advance(self, name, grad, scale):
+        twin = self.twins[name]
+        before = self.averages.get(name, twin.weights[0].clone())
+        twin.step([grad], scale=scale)
+        self.averages[name] = before.lerp(twin.weights[0], 1 - DECAY)
 
     @rule(seed=seeds)
     def step_on_all(self, seed):
@@ -116,7 +123,7 @@ class History(RuleBasedStateMachine):
         if how == "delete":
             self.optimizer.state.pop(param, None)
             twin.state[0].update(t=0, m=0.0, v=0.0)
-            twin.weights[0].copy_(self.optimizer.full_precision(param))  # the low bits may have been in the state
+            self.averages.pop(list(self.twins)[seed % len(self.twins)], None)
         elif "exp_avg" in self.optimizer.state.get(param, {}):
             state = self.optimizer.state[param]
             state["exp_avg"] = state["exp_avg"] / 2 if how == "replace" else state["exp_avg"].div_(2)
@@ -135,6 +142,30 @@ class History(RuleBasedStateMachine):
     def go_on_with_a_copy(self, pickled):
         self.optimizer = pickle.loads(pickle.dumps(self.optimizer)) if pickled else copy.deepcopy(self.optimizer)
 
+    @rule(dropped=st.booleans())
+    def hand_over(self, dropped):
+        """To a new optimizer, which has only the weights' low bits."""
+        groups = [
+            {"params": list(zip(group["param_names"], group["params"], strict=True)), "lr": group["lr"]}
+            for group in self.optimizer.param_groups
+        ]
+        self.earlier, self.optimizer = None if dropped else self.optimizer, None
+        self.optimizer, self.averages, self.shares = self.make(groups), {}, {}
+        for twin in self.twins.values():
+            twin.state[0].update(t=0, m=0.0, v=0.0)
+
+    @precondition(lambda self: hasattr(self.optimizer, "averaged_weights"))
+    @rule()
+    def evaluate_with_the_average(self):
+        with self.optimizer.averaged_weights():
+            for name, param in self.params().items():
+                expected, held = (
+                    self.averages.get(name, self.twins[name].weights[0]),
+                    self.optimizer.full_precision(param),
+                )
+                torch.testing.assert_close(held.cpu().double(), expected, rtol=0, atol=3e-6)
+                assert (param - held).abs().sum() <= torch.finfo(param.dtype).eps * held.abs().sum()
+
     @invariant()
     def weights_and_counts_are_those_of_float64(self):
         for name, param in self.params().items():
@@ -142,6 +173,10 @@ class History(RuleBasedStateMachine):
             assert int(self.optimizer.state.get(param, {}).get("step", 0)) == twin.state[0]["t"]
             actual = self.optimizer.full_precision(param).cpu().double()
             torch.testing.assert_close(actual, twin.weights[0], rtol=0, atol=3e-6)
+
+
+def press_ctrl_c(_):
+    raise KeyboardInterrupt
 
 
 class NarrowHistory(History):
@@ -162,8 +197,13 @@ class NarrowHistory(History):
         self.optimizer.gradients = mode
         self.step_on_all(seed)
 
+    @rule(seed=seeds, reached=st.integers(1, 511))
+    def interrupt_backward(self, seed, reached):
+        """The step is then finished with the gradients that had arrived."""
+        self.step(seed, ~reached, None, False, interrupted=True)
+
     @rule(seed=seeds, missing=st.integers(0, 511), scale=st.just(None), overflow=st.booleans())
-    def step(self, seed, missing, scale, overflow):
+    def step(self, seed, missing, scale, overflow, interrupted=False):
         params = {name: param for name, param in self.params().items() if param.requires_grad}
         grads = {  # of one size in each tensor, which 8 bits hold exactly
             name: (1 + index) * noise(param.shape, seed + index).sign()
@@ -172,8 +212,11 @@ class NarrowHistory(History):
         }
         if overflow and (filled := [grad for grad in grads.values() if grad.numel()]):
             filled[seed % len(filled)].view(-1)[-1] = math.inf
-        for name, grad in grads.items():
-            params[name].backward(grad.to(params[name]))
+        last = torch.zeros((), requires_grad=True) * 1  # made first, so backward comes to it last
+        last.register_hook(press_ctrl_c if interrupted else torch.clone)
+        outputs = {params[name] * 1: grad.to(params[name]) for name, grad in grads.items()}
+        with pytest.raises(KeyboardInterrupt) if interrupted else contextlib.nullcontext():
+            torch.autograd.backward([last, *outputs], [None, *outputs.values()])
         self.optimizer.step()
         self.optimizer.zero_grad()
         norms = {name: float(grad.double().norm()) for name, grad in grads.items()}
@@ -182,7 +225,7 @@ class NarrowHistory(History):
         limits = self.advance_shares(params, norms, norm) if released else dict.fromkeys(params, MAX_NORM)
         for name, grad in grads.items():
             if math.isfinite(judged := norms[name] if released else norm):
-                self.twins[name].step([grad], scale=max(1, judged / limits[name]))
+                self.advance(name, grad, max(1, judged / limits[name]))
         self.take_over_moments()
 
     def advance_shares(self, names, norms, norm):
@@ -222,7 +265,7 @@ def test_any_history_matches_float64(kind, backend):
     def make(groups):
         options = {"max_grad_norm": MAX_NORM, "backend": backend.option}
         if kind != "MasterWeights":
-            return halfstep.AdamW(groups, moments="int4" if kind == "int4" else "fp32", **options)
+            return halfstep.AdamW(groups, moments="int4" if kind == "int4" else "fp32", ema_decay=DECAY, **options)
         return halfstep.MasterWeights(groups, torch.optim.AdamW, **options)
 
     examples, machine = 4 if backend.emulator else 20, NarrowHistory if kind == "int4" else History
