@@ -7,7 +7,7 @@ import time
 
 import pytest
 from killable_runs import train_in_child
-from trainer_runs import Results, arguments_for, assert_same_state
+from trainer_runs import OFFLOADED, THREE_BYTES, Results, arguments_for, assert_same_state
 
 from forking import CONTEXT
 
@@ -96,6 +96,19 @@ def test_after_sigkill_at_twenty_moments_each_run_ends_as_an_unbroken_one(start,
         assert resumed.summary["backend"] == "cpu"
         assert resumed.rows == unbroken.rows[0 if resumed is run else saved :]
         assert not list(run.folder.glob(".checkpoint*"))
+
+
+def test_a_lean_sharded_run_that_is_killed_while_saving_ends_as_an_unbroken_one(start, tmp_path):
+    run, unbroken, cache = Results(tmp_path / "run"), Results(tmp_path / "unbroken"), os.environ["HALFSTEP_CACHE"]
+    settings = (*THREE_BYTES, *OFFLOADED, "checkpoint.sharded=true", "optimization.max_update=12")
+    assert exit_code(start(unbroken.folder, cache, *settings)) == 0
+    child = start(run.folder, cache, *settings)
+    freeze_when(child, lambda: len(list(run.folder.glob("shards-*"))) == 2)
+    child.kill()
+    assert exit_code(child) == -signal.SIGKILL
+    assert exit_code(start(run.folder, cache, *settings)) == 0
+    assert_same_state(run, unbroken)
+    assert run.rows == unbroken.rows and len(list(run.folder.glob("*shards*"))) == 1
 
 
 def test_a_disk_that_fills_in_the_middle_of_a_save_keeps_the_last_checkpoint(start, tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from trainer_runs import FEW_UPDATES, assert_same_state, block, mishap
+from trainer_runs import FEW_UPDATES, OFFLOADED, THREE_BYTES, assert_same_state, block, mishap
 
 from halfstep.training.checkpoint import export
 
@@ -119,8 +119,17 @@ def test_muon_resumes_with_the_split_that_it_was_saved_with(train):
     assert_same_state(run, unbroken)
 
 
-@pytest.mark.parametrize("optimizer", [("optimizer=lion",), ("optimizer=sgd", "optimizer.momentum=0.9")])
-def test_lion_and_sgd_learn_and_resume_exactly(train, optimizer):
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        ("optimizer=lion",),
+        ("optimizer=sgd", "optimizer.momentum=0.9"),
+        ("optimizer=adafactor",),
+        (*THREE_BYTES, *OFFLOADED),
+    ],
+    ids=["lion", "sgd", "adafactor", "three bytes"],
+)
+def test_other_rules_and_formats_learn_and_resume_exactly(train, optimizer):
     settings = (*optimizer, CONSTANT, "precision=bf16", "optimization.lr=0.01")
     unbroken = train(*settings)
     assert unbroken.summary["valid_loss"] < unbroken.rows[0]["loss"]
@@ -132,3 +141,27 @@ def test_the_smallest_recipe_of_the_manual_learns_real_text_in_under_five_bytes(
     command = block("recipes.md", "sh", containing="optimizer=muon").replace("\\\n", "").split()[1:]
     summary = train(*command, "optimization.max_update=100", base=()).summary
     assert summary["bytes_per_param"] < 5 and summary["valid_loss"] < 2.4
+
+
+def test_offloading_changes_no_bit_and_may_come_and_go_on_resume(train):
+    settings = (*THREE_BYTES, CONSTANT, "optimizer.ema_decay=0.5")
+    run = train(*settings, "optimization.max_update=2")
+    train(*settings, *OFFLOADED, "optimization.max_update=4", into=run.folder)
+    train(*settings, into=run.folder)
+    unbroken = train(*settings)
+    assert_same_state(run, unbroken)
+    assert run.summary["valid_loss_averaged"] == unbroken.summary["valid_loss_averaged"]
+    assert not any("offload" in change for change in run.summary["changed"])
+
+
+def test_the_three_byte_recipe_of_the_manual_runs(train):
+    command = block("recipes.md", "sh", containing="split4").replace("\\\n", "").split()[1:]
+    short = ("optimization.max_update=1", "dataset.batch_size=1", "dataset.max_valid_samples=1", "common.device=cpu")
+    assert train(*command, base=short).summary["bytes_per_param"] < 3.2
+
+
+def test_adafactors_own_rate_ignores_the_runs_and_says_so(train):
+    settings = ("optimizer=adafactor", "optimizer.relative_step=true")
+    run = train(*settings, into=train(*settings, "optimization.max_update=3").folder)
+    assert_same_state(run, train(*settings, "optimization.lr=0.5"))
+    assert "have no effect" in run.out and run.summary["valid_loss"] < run.rows[0]["loss"]

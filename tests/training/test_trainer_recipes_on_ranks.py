@@ -3,7 +3,7 @@
 import pytest
 import test_trainer_stored_checkpoint as stored
 import torch
-from trainer_runs import assert_same_state, run_on_two_ranks
+from trainer_runs import OFFLOADED, THREE_BYTES, assert_same_state, run_on_two_ranks
 
 pytestmark = pytest.mark.integration
 
@@ -12,6 +12,9 @@ SHARDED = ("comm=fsdp", "precision=bf16", "optimizer.moments=int8", "lr_schedule
 RELEASE = ("optimizer.gradients=release", "optimizer.ema_decay=0.5")
 MUON = ("optimizer=muon", "optimizer.matmul_dtype=fp32", "optimizer.adam_eps=1e-5")
 MUON += ("+optimization.groups.a={match:norm}",)
+# At this width a square matrix is factored, whose row and column sums have one shape.
+LEAN = (*SHARDED, *THREE_BYTES, *OFFLOADED, "task.dim=64")
+ADAFACTOR = (*SHARDED, "optimizer=adafactor", "optimizer.moments=fp32")
 MANY = ("task=constant_gradient", "optimization.update_freq=64", "dataset.batch_size=1", "optimization.max_update=1")
 
 
@@ -29,6 +32,14 @@ def on_two_ranks(tmp_path_factory):
         "release-unbroken": release,
         "release": (*release, "optimization.max_update=4"),
         "release+": release,
+        "lean-unbroken": LEAN,
+        "lean": (*LEAN, "optimization.max_update=4"),
+        "lean+": LEAN,
+        "lean-whole": (*LEAN, "optimization.max_update=4", "checkpoint.sharded=false"),
+        "lean-whole+": LEAN,
+        "adafactor-unbroken": ADAFACTOR,
+        "adafactor": (*ADAFACTOR, "optimization.max_update=4"),
+        "adafactor+": ADAFACTOR,
         "bmuf-release": ("comm=bmuf", "comm.warmup_iterations=2", "precision=bf16", RELEASE[0], SHARDED[-1]),
         "fsdp-averaged": ("comm=fsdp", *RELEASE),
         **{f"{comm}-muon": (f"comm={comm}", *MUON) for comm in SYNCHRONOUS},
@@ -52,6 +63,11 @@ def test_sharding_goes_with_other_layouts_and_released_checkpoints(on_two_ranks)
     exact = unbroken.checkpoint["full_precision"]
     torch.testing.assert_close(on_two_ranks("fsdp-finetuned").checkpoint["model"], exact, rtol=0, atol=0)
     assert on_two_ranks("released").column("loss") == pytest.approx(stored.LOSSES, rel=2e-3)
+
+
+def test_factored_and_offloaded_state_resumes_exactly_on_shards(on_two_ranks):
+    for name, unbroken in ("lean+", "lean"), ("lean-whole+", "lean"), ("adafactor+", "adafactor"):
+        assert_same_state(on_two_ranks(name), on_two_ranks(f"{unbroken}-unbroken"))
 
 
 def test_every_strategy_takes_fp32_modules_and_sums_many_batches_exactly(on_two_ranks):

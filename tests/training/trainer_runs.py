@@ -32,6 +32,15 @@ TINY = (
 )
 # For the tasks that have none of the language model's keys.
 FEW_UPDATES = (USER_DIR, *TINY[3:])
+THREE_BYTES = (
+    "optimizer=adamw",
+    "precision=bf16",
+    "optimizer.moments=int4",
+    "optimizer.second_moment=factored",
+    "optimizer.weights=split4",
+    "optimizer.gradients=release",
+)
+OFFLOADED = ("optimizer.offload=true", "optimizer.offload_buffer_mb=0.01", "optimizer.ema_decay=0.5")
 
 
 @dataclass

@@ -90,6 +90,8 @@ class Updater:
 
     def describe(self) -> Iterator[str]:
         yield from describe_groups(self.optimizer, self._lr_scales)
+        if self.optimizer.defaults.get("relative_step"):
+            yield "optimizer.relative_step=true sets its own rate, so optimization.lr and lr_scheduler have no effect"
         if self._accumulation.is_exact and self._batches > 1:
             place = "beside .grad" if self._accumulation.keeps_sums else "as optimizer.gradients=fp32 does"
             yield f"Summing the gradients of {self._batches} batches in fp32, {place}, because a 16-bit sum would drift"
@@ -138,7 +140,8 @@ class Updater:
 
     def _read_lr_scales(self) -> list[float]:
         """Each group's rate as a multiple of the run's. Call it before the schedule has changed them."""
-        return [float(group.get("lr", self._base_lr)) / self._base_lr for group in self.optimizer.param_groups]
+        rates = (group.get("lr") for group in self.optimizer.param_groups)
+        return [1.0 if rate is None else float(rate) / self._base_lr for rate in rates]
 
 
 def _build(config: dict[str, Any], params: Any, **settings: Any) -> Optimizer:
