@@ -1,7 +1,7 @@
 """Counts the memory and the copies of offload=True, on the tests' virtual GPU: python benchmarks/offload_counts.py
 
-The model is a stack of equal bf16 layers with hardly any activations. It has int8 moments and split8 weights, and clips.
-The counts are those of the third step. It fails if one misses its target.
+The model is a stack of equal bf16 layers with hardly any activations. It has int8 moments and split8 weights, and
+clips. The copies and syncs are those of the third step. It fails if one misses its target.
 """
 
 from __future__ import annotations

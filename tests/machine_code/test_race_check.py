@@ -93,6 +93,12 @@ def test_an_event_covers_only_earlier_work_and_passes_through_other_streams(side
         late.sum()
 
 
+def test_events_tell_the_time_between_them():
+    first, second = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    first.record(), second.record()
+    assert first.elapsed_time(second) == -second.elapsed_time(first) > 0
+
+
 def test_reads_and_different_bytes_do_not_conflict(side):
     tensor, matrix = ready(), ready().view(8, 16)
     with torch.cuda.stream(side):

@@ -1,5 +1,7 @@
 """The streams and events of `torch.cuda`. device/streams.h keeps their order, so autograd sees the same ones."""
 
+import time
+
 import torch
 
 from virtual_gpu import native
@@ -10,6 +12,14 @@ _CUDA = 1  # in c10::DeviceType
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
         return super().__new__(cls, "cuda", enable_timing=enable_timing)
+
+    def record(self, stream=None):
+        super().record(stream or current_stream())
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, later):
+        """torch's own takes no subclass."""
+        return 1000 * (later._seconds - self._seconds)
 
 
 class Stream(torch.Stream):
