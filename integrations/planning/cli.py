@@ -20,6 +20,7 @@ from halfstep.integrations.planning.tracing import Stretch
 from halfstep.plugins import load_plugins
 
 _USUAL_LENGTH, _SHORTEST = 2048, 64
+_SET_ELSEWHERE = ("lr", "max_grad_norm", "seed", "weight_decay")  # the lines to paste could not take them
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -154,4 +155,7 @@ def _option(text: str) -> tuple[str, Any]:
         parsed = None
     if not (equals and parsed):
         raise argparse.ArgumentTypeError(f"give an option and its value, such as ema_decay=0.999, not {text!r}")
-    return name.strip().removeprefix("optimizer."), parsed["value"]
+    name = name.strip().removeprefix("optimizer.")
+    if name in _SET_ELSEWHERE:
+        raise argparse.ArgumentTypeError(f"{name} makes no difference to the memory, so leave it out")
+    return name, parsed["value"]

@@ -57,9 +57,11 @@ def settings_for(model: nn.Module, optimizer: str, accumulate: bool, fixed: Mapp
         raise ConfigError(f"Only a fused optimizer can be planned for, and {optimizer!r} is not one.")
     if accumulate and fixed.get("gradients") == "release":
         raise ConfigError("gradients='release' cannot accumulate batches. Use gradients='int8'.")
+    rate = {} if fixed.get("relative_step") else {"lr": 1e-3}  # Adafactor has no default
 
     def use_of(options: Mapping[str, Any]) -> MemoryUse:
-        built: Any = build_optimizer(optimizer, model if issubclass(entry.cls, Muon) else model.parameters(), **options)
+        params = model if issubclass(entry.cls, Muon) else model.parameters()
+        built: Any = build_optimizer(optimizer, params, **{**rate, **options})
         use, built.gradients = built.memory_use(on_gpu=True), "native"  # which leaves the parameters as they were
         return use
 
