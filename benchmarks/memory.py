@@ -19,8 +19,8 @@ from peaks import peak_bytes
 from timing import Stopwatch, median_ratio
 
 import halfstep
-from halfstep.training.config import PrecisionConfig
-from halfstep.training.precision import Precision
+from halfstep.training.model.precision import Precision
+from halfstep.training.settings.config import PrecisionConfig
 
 # No tensor is a large share of it. The gradient that backward is making always exists, whatever the setting.
 EVEN_LAYERS = Size(layers=16, width=1024, vocabulary=256)
@@ -33,9 +33,12 @@ class Setting:
 
     options: dict[str, Any] = field(default_factory=dict)
     target: float | None = None  # bytes for each parameter, to which buckets may add 0.2
+    optimizer: str = "AdamW"
 
     def __str__(self) -> str:
-        return " ".join(f"{key}={value}" for key, value in self.options.items()) or "torch AdamW, fp32 and autocast"
+        if not self.options:
+            return "torch AdamW, fp32 and autocast"
+        return " ".join([self.optimizer, *self.options.values()])
 
 
 def narrow(moments: str, weights: str, gradients: str, target: float | None = None) -> Setting:
@@ -45,8 +48,17 @@ def narrow(moments: str, weights: str, gradients: str, target: float | None = No
 STOCK, DEFAULT = Setting(), narrow("fp32", "split16", "native")
 INT8, INT8_RELEASED = narrow("int8", "split8", "native", 7.1), narrow("int8", "split8", "release", 5.1)
 INT4, INT4_RELEASED = narrow("int4", "split8", "native", 6.1), narrow("int4", "split8", "release", 4.1)
-SMALLEST = narrow("int4", "native", "release", 3.1)
-TABLE = [DEFAULT, INT8, INT8_RELEASED, narrow("int4", "split8", "int8", 5.1), INT4_RELEASED, SMALLEST]
+FACTORED = {"moments": "int4", "second_moment": "factored", "weights": "split4"}
+TABLE = [
+    DEFAULT,
+    INT8,
+    INT8_RELEASED,
+    narrow("int4", "split8", "int8", 5.1),
+    INT4_RELEASED,
+    Setting({**FACTORED, "gradients": "int8"}, 4.1),
+    Setting({**FACTORED, "gradients": "release"}, 3.1),
+    Setting({"weights": "split4", "gradients": "release"}, 2.6, "Adafactor"),
+]
 
 
 class Training:
@@ -59,7 +71,9 @@ class Training:
         if self.stock:
             self.optimizer = torch.optim.AdamW(params, lr=1e-5, fused=True)
         else:
-            self.optimizer = halfstep.AdamW(params, lr=1e-5, max_grad_norm=1.0, backend="fused", **setting.options)
+            build = getattr(halfstep, setting.optimizer)
+            rate = {} if setting.optimizer == "Adafactor" else {"lr": 1e-5}  # Adafactor finds its own
+            self.optimizer = build(params, max_grad_norm=1.0, backend="fused", **rate, **setting.options)
 
     def forward(self) -> torch.Tensor:
         with self.precision.matmuls(), self.precision.autocast():
