@@ -6,7 +6,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 text=$(realpath "${1:?the text to train on}") output=$(realpath -m "${2:?a folder for the results}")
 shift 2
 overrides=("$@")
-all=stock_fp32,stock_bf16,split16,fp16_stats,kahan,int8,int8_release,int4_int8_gradients,int4_release,int4_native_release
+all=stock_fp32,stock_bf16,split16,fp16_stats,kahan,int8,int8_release,int4_int8_gradients,int4_release,int4_factored
 settings=${SETTINGS:-$all}
 
 sweep() {

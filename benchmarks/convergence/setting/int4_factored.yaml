@@ -3,4 +3,4 @@ defaults:
   - override /optimizer: adamw
   - override /precision: bf16
 
-optimizer: {moments: int4, weights: native, gradients: release}
+optimizer: {moments: int4, second_moment: factored, weights: split4, gradients: release}
