@@ -1,4 +1,4 @@
-// What Python hands to the kernels. ops/kernels/abi.py mirrors these structs; every field is 8 bytes wide.
+// What Python hands to the kernels. ops/abi.py mirrors these structs; every field is 8 bytes wide.
 // A table has one row for each slot, written once. A selection says which slots take part in one launch.
 #pragma once
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from halfstep.errors import ConfigError, describe_unknown
+from halfstep.ops import abi
 from halfstep.ops.errors import KernelError, warn_once
-from halfstep.ops.kernels import abi, self_check
+from halfstep.ops.kernels import self_check
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.runtimes.cpu import CpuRuntime, chosen_path
 from halfstep.ops.runtimes.cuda import CudaRuntime

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from halfstep.ops.kernels.list_cache import ListCache
+from halfstep.ops.list_cache import ListCache
 from halfstep.ops.portable.lists import copy_scaled
 from halfstep.ops.tensors.layout import overlaps_itself
 

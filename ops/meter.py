@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.ops.kernels.list_cache import ListCache
+from halfstep.ops.list_cache import ListCache
 from halfstep.ops.portable.lists import square_sums
 from halfstep.ops.step.ranks import ShardSum
 from halfstep.ops.step.result import StepResult, decide, scalar_dtype

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halfstep.errors import ConfigError
-from halfstep.ops.kernels.abi import MAX_MOMENTS
+from halfstep.ops.abi import MAX_MOMENTS
 
 # One group's hyperparameters as attributes. `lr` may be a tensor; the others are floats.
 # The step adds `ema_decay`, and what `Factoring` and `Rule.direction` describe.

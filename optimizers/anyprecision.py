@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.rule import Rule
+from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.adamw import adamw_rule
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.common import adam_family as adam
 from halfstep.optimizers.common.keywords import (
     Backend,
     Betas,

@@ -50,6 +50,7 @@ class FusedOptimizer(Optimizer):
     #: The options that a checkpoint does not overrule: its state is converted to these.
     built_options: ClassVar[tuple[str, ...]] = tuple(CHOICES)
     last_step: StepResult
+    _gradients: GradientMode
 
     def __init__(self, params: Any, defaults: Mapping[str, Any], **options: Unpack[FusedOptions]) -> None:
         known, given = {**OPTION_DEFAULTS, **defaults}, dict(options)
@@ -211,7 +212,9 @@ class FusedOptimizer(Optimizer):
         mode = self._gradients
         use = lasting_memory(self._store, mode.bytes_for, on_gpu)
         staging = int(self._store.staging_mb * 10**6) if use.host else 0
-        return use._replace(bucket=mode.bucket_bytes(), staging=staging, scratch=self.scratch_bytes())
+        # A released step measures one bucket at a time.
+        sums = use.scratch if mode.accumulates else use.scratch * mode.bucket_bytes() // max(use.weights, 1)
+        return use._replace(bucket=mode.bucket_bytes(), staging=staging, scratch=sums + self.scratch_bytes())
 
     def full_precision(self, param: Tensor, averaged: bool = False) -> Tensor:
         """A copy of the weight in fp32, low bits included, or of its moving average."""
@@ -304,7 +307,7 @@ class FusedOptimizer(Optimizer):
 
     def _start(self, staging_mb: Any) -> None:
         self._store = StateStore(self, parse_option("offload_buffer_mb", staging_mb))
-        self._gradients: GradientMode = MODES["native"](self._store)
+        self._gradients = MODES["native"](self._store)
         self._outcome = Outcome(StepResult.unmeasured(torch.device("cpu")))
         callers.observe_zero_redundancy()
 

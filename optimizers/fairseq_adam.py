@@ -11,8 +11,8 @@ from torch import Tensor
 from halfstep.errors import ConfigError
 from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Hyper, Rule
+from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.common import adam_family as adam
 from halfstep.optimizers.common.keywords import (
     Backend,
     Betas,

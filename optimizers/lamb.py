@@ -10,8 +10,8 @@ from torch import Tensor
 
 from halfstep.ops import rule as rules
 from halfstep.ops.rule import Hyper, Rule
+from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.common import adam_family as adam
 from halfstep.optimizers.common.keywords import (
     Backend,
     Betas,

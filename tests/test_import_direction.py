@@ -1,6 +1,9 @@
 """Imports point one way: training and integrations, then comm and scalers, then optimizers, then ops."""
 
 import ast
+import graphlib
+import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -54,6 +57,30 @@ def test_the_lowest_layers_import_no_hydra(layer):
 def test_every_folder_of_code_is_a_layer():
     folders = {child.name for child in PACKAGE.iterdir() if child.is_dir() and any(child.rglob("*.py"))}
     assert folders - {"conf"} <= MAY_IMPORT.keys()
+
+
+def part_of(name):
+    """The subpackage, or the loose module, of a layer that a dotted name lies in."""
+    parts = name.split(".")[1:3]
+    path = PACKAGE.joinpath(*parts)
+    return ".".join(parts) if len(parts) == 2 and (path.is_dir() or path.with_suffix(".py").exists()) else None
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_the_parts_of_a_layer_import_each_other_in_no_circle(layer):
+    needs = defaultdict(set)
+    for file, name in imports_of(layer):
+        importer = part_of(file.removesuffix(".py").replace("/", "."))
+        if name.startswith(f"halfstep.{layer}.") and part_of(name) not in (None, importer):
+            needs[importer].add(part_of(name))
+    graphlib.TopologicalSorter(needs).prepare()
+
+
+def test_no_module_reads_a_private_attribute_of_an_optimizer():
+    files = [file for layer in MAY_IMPORT for file in (PACKAGE / layer).rglob("*.py")] + list(PACKAGE.glob("*.py"))
+    private = re.compile(r"\b(optimizer|wrapper|owner|holder|rules)\._[a-z]\w*")
+    texts = {file.name: re.sub(r'"[^"\n]*"|`[^`\n]*`', "", file.read_text(encoding="utf-8")) for file in files}
+    assert [(name, found[0]) for name, text in texts.items() if (found := private.search(text))] == []
 
 
 def test_relative_and_late_imports_are_seen():

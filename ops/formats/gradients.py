@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from halfstep.ops.abi import BLOCK_SIZE
 from halfstep.ops.formats.moments import ByteMoment, MomentFormat, blocks_in
-from halfstep.ops.kernels.abi import BLOCK_SIZE
 from halfstep.ops.tensors.layout import rows_of
 
 _LOST = -128

@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from halfstep.ops.abi import BLOCK_SIZE
 from halfstep.ops.formats import nibbles
 from halfstep.ops.formats.rounding import CPP_FLOATS, cpp_bool, narrow, uniform, widen
-from halfstep.ops.kernels.abi import BLOCK_SIZE
 from halfstep.ops.tensors.layout import rows_of
 
 # Smaller blocks are scaled as if they were this large, so that the scale's inverse stays finite.

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from halfstep.ops.abi import BLOCK_SIZE
 from halfstep.ops.formats.average import AverageFormat
 from halfstep.ops.formats.factored import FactoredMoment
 from halfstep.ops.formats.moments import MomentFormat, RelativeMoment, TensorKinds
 from halfstep.ops.formats.weights import NibbleWeight, WeightFormat
-from halfstep.ops.kernels.abi import BLOCK_SIZE
 from halfstep.ops.tensors.layout import rows_of
 
 

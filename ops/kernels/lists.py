@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from halfstep.ops.kernels import abi
+from halfstep.ops import abi
 from halfstep.ops.kernels.tables import RowTable, SelectionTable
 from halfstep.ops.kernels.tiling import Tiling
 from halfstep.ops.runtimes.base import Runtime

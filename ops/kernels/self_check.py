@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.ops import abi
 from halfstep.ops.errors import KernelError
 from halfstep.ops.formats.average import OffsetAverage
 from halfstep.ops.formats.factored import FactoredMoment
 from halfstep.ops.formats.gradients import CODED_GRADIENT
 from halfstep.ops.formats.storage import Storage, grid_of
 from halfstep.ops.formats.weights import NibbleWeight, WeightFormat
-from halfstep.ops.kernels import abi
 from halfstep.ops.kernels.lists import ListKernels
 from halfstep.ops.kernels.tables import SelectionTable
 from halfstep.ops.kernels.update import Kernels

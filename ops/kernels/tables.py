@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from halfstep.ops.kernels import abi
+from halfstep.ops import abi
 from halfstep.ops.runtimes.base import Runtime, Table
 from halfstep.ops.tensors.layout import addresses_of, layout_of, refuse_released
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from halfstep.ops import abi
 from halfstep.ops.formats.factored import Matrices
 from halfstep.ops.formats.gradients import CODED_GRADIENT
-from halfstep.ops.kernels import abi
 
 _TILE_ROWS = 256
 _SMALL_MATRIX = 256  # elements. A convolution under Adafactor is a stack of thousands

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfstep.ops import abi
 from halfstep.ops.formats.moments import blocks_in
-from halfstep.ops.kernels import abi
 from halfstep.ops.kernels.lists import SCRATCH_FLOATS, ListKernels
 from halfstep.ops.kernels.tables import RowTable, SelectionTable
 from halfstep.ops.kernels.tiling import Tiling

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from halfstep.ops import abi
 from halfstep.ops.formats.gradients import CODED_GRADIENT
 from halfstep.ops.formats.moments import blocks_in
-from halfstep.ops.kernels import abi
 from halfstep.ops.kernels.lists import ListKernels
 from halfstep.ops.kernels.tables import SelectionTable
 from halfstep.ops.kernels.update import Kernels, KernelUpdate, SlotTables

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from halfstep.ops import abi
 from halfstep.ops.errors import KernelError
-from halfstep.ops.kernels import abi
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.runtimes.driver import Driver
 from halfstep.ops.runtimes.sources import LISTS, Program

@@ -6,9 +6,9 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
+from halfstep.ops.abi import MAX_MOMENTS
 from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.formats.storage import Storage
-from halfstep.ops.kernels.abi import MAX_MOMENTS
 from halfstep.ops.rule import Rule
 
 CSRC = Path(__file__).parents[2] / "csrc"

@@ -92,7 +92,7 @@ def refuse_flat_shards(groups: Sequence[dict[str, Any]]) -> None:
     """For a step that needs a norm. The first FSDP shows its shards as plain tensors, with no word of the rest."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return
-    if any(is_flat_shard(param) for group in groups for param in group["params"]):
+    if any(map(is_flat_shard, parameters_of(groups))):
         raise ConfigError(
             "FullyShardedDataParallel shows each rank only its shard, so clipping, the overflow check and LAMB's "
             "norms would act on that shard alone. Use FSDP2 (torch.distributed.fsdp.fully_shard)."

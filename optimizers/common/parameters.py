@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from halfstep.errors import ConfigError
-from halfstep.ops.kernels.abi import DTYPE_CODES
+from halfstep.ops.abi import DTYPE_CODES
 from halfstep.ops.tensors.layout import extent_of, is_addressable, is_released, overlaps_itself
 from halfstep.ops.tensors.sharding import local_part, placement_problem
 from halfstep.optimizers.common.naming import describe_parameter

@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from halfstep.ops.kernels.tiling import Tiling
+from halfstep.ops.runtimes.cpu import CpuRuntime
+from halfstep.ops.runtimes.cuda import CudaRuntime
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.state.placement import offloaded_bytes, offloads
 from halfstep.optimizers.state.store import StateStore
@@ -44,7 +47,7 @@ class MemoryUse(NamedTuple):
 
 def lasting_memory(store: StateStore, gradient_bytes: Callable[[Tensor, bool], int], on_gpu: bool) -> MemoryUse:
     """`gradient_bytes(param, offloaded)` counts what stays on the device."""
-    elements = weights = gradients = state = host = 0
+    elements = weights = gradients = state = host = scratch = 0
     for _, param, _, recipe in store.trained():
         local, storage, offloaded = local_part(param), recipe.storage_for(param), offloads(param, recipe, on_gpu)
         moved, gradient = offloaded_bytes(param, storage) if offloaded else 0, gradient_bytes(param, offloaded)
@@ -53,4 +56,7 @@ def lasting_memory(store: StateStore, gradient_bytes: Callable[[Tensor, bool], i
             sum(math.prod(shape) * dtype.itemsize for shape, dtype in storage.tensors(local.shape).values()) - moved
         )
         host += moved + gradient_bytes(param, False) - gradient
-    return MemoryUse(elements, weights, gradients, state, host)
+        if form := storage.factored:  # the partial sums of its rows and columns
+            width = (CpuRuntime if local.is_cpu and not on_gpu else CudaRuntime).tile_columns
+            scratch += 4 * Tiling.of(form.matrices(local.shape), width, bool(storage.relative), 0).scratch_floats
+    return MemoryUse(elements, weights, gradients, state, host, scratch=scratch)

@@ -69,15 +69,17 @@ class Planner:
         if not self._coded and (self._plan.any_sharded or set(map(type, grads.values())) != {Tensor}):
             params = list(map(self.params.__getitem__, grads))
             sources = dict(zip(grads, local_gradients(list(grads.values()), params), strict=True))
+        state_of = self._state_of or self._store.states.get
         while True:
             slots = self._plan.slots
             if sources.keys() <= slots.keys():
                 selection = self._plan.select(sources)
-                if all(self._fits(kind, sources) for kind in selection.kinds):
+                if self._watch.all_unchanged(selection, sources, state_of):
                     return selection, sources
-            self._bind(
-                grads, sources, [i for i in sources if i not in slots or not self._fits(Kind.of([i], slots), sources)]
-            )
+            fitting = {
+                i for i in sources if i in slots and self._watch.unchanged(Kind.of([i], slots), sources, state_of)
+            }
+            self._bind(grads, sources, [index for index in sources if index not in fitting])
             if self.follow_groups(self._recipes):  # state that starts anew moves its group's seed on
                 return self._plan.select(sources), sources
 
@@ -106,9 +108,6 @@ class Planner:
             self._streams[other.cuda_stream] = other
             for slot in self._plan.slots.values():
                 _record_state(slot, other)
-
-    def _fits(self, kind: Kind, sources: Mapping[int, Tensor]) -> bool:
-        return self._watch.unchanged(kind, sources, list(map(self._state_of or self._store.states.get, kind.params)))
 
     def _bind(self, grads: Mapping[int, Tensor], sources: Mapping[int, Tensor], stale: list[int]) -> None:
         store, plan, params = self._store, self._plan, self.params

@@ -131,7 +131,7 @@ class Int8Gradients(HookedGradients[_AccumulatingStep]):
         self._follow_groups()
 
     def arrive(self, step: _AccumulatingStep, param: Tensor, position: int) -> None:
-        if any(id(param) in bucket.grads for bucket in step.buckets.values()):  # from the last batch
+        if step.holds(param):  # from the last batch
             self.flush(step)
 
     def consume(self, step: _AccumulatingStep, grads: dict[int, Tensor]) -> None:

@@ -8,7 +8,7 @@ import threading
 import weakref
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 from halfstep.ops.errors import warn_once
 from halfstep.ops.step.plan import Selection
 from halfstep.ops.step.ranks import family_of
-from halfstep.ops.tensors.sharding import local_part
+from halfstep.ops.tensors.sharding import is_sharded, local_part
 from halfstep.optimizers.common.options import clip_norm_of
 from halfstep.optimizers.engine.planner import Planner
 from halfstep.optimizers.gradients import observers
@@ -39,6 +39,8 @@ Step = TypeVar("Step", bound=OpenStep)
 class _Place(NamedTuple):
     position: int
     family: object
+    elements: int  # not this rank's part, so that all ranks agree
+    offloaded: bool  # by FSDP2
 
 
 class HookedGradients(GradientMode, Generic[Step]):
@@ -54,6 +56,7 @@ class HookedGradients(GradientMode, Generic[Step]):
         self._handles: dict[int, tuple[Tensor, Any]] = {}
         self._places: dict[int, _Place] = {}
         self._capacities: dict[object, int] = {}
+        self._bucket_elements = 0
         self._outline: object = None
         self._checked = self._replaced = False
         weakref.finalize(self, _remove_hooks, self._handles)
@@ -119,7 +122,7 @@ class HookedGradients(GradientMode, Generic[Step]):
     def bucket_bytes(self) -> int:
         params = [param for param in self.store.params if param.requires_grad and not is_lazy(param)]
         held, elements = sum(local_part(param).nbytes for param in params), sum(map(Tensor.numel, params))
-        return min(sum(self._capacities.values()), elements) * held // max(elements, 1)
+        return self._bucket_elements * held // max(elements, 1)
 
     def before_running(
         self, selection: Selection, sources: Mapping[int, Tensor], planner: Planner | None = None
@@ -141,9 +144,13 @@ class HookedGradients(GradientMode, Generic[Step]):
     def drain(self, step: Step) -> None:
         """Passes on the buckets, and gradients that no hook has taken: assigned by hand, or of a failed bucket."""
         step.interrupted, params = True, self.store.params  # until the caller closes it
-        for position in self.waiting():
-            self._collect(step, params[position], params[position].grad)
-        self.flush(step)
+        try:
+            for position in self.waiting():
+                self._collect(step, params[position], params[position].grad)
+            self.flush(step)
+        finally:
+            while step.buckets:
+                _give_back(step.buckets.popitem()[1].grads.values())
 
     def flush(self, step: Step) -> None:
         for family in [*self._capacities, *step.buckets]:  # in the same order on every rank
@@ -152,19 +159,20 @@ class HookedGradients(GradientMode, Generic[Step]):
 
     def _lay_out(self, params: list[Tensor], trained: list[bool]) -> None:
         ranks = self.store.norm_ranks
-        families = [family_of(p, ranks.covers(n)) for n, group in enumerate(self.store.groups) for p in group["params"]]
-        self._places = {id(param): _Place(*place) for param, place in zip(params, enumerate(families), strict=True)}
+        apart = [ranks.covers(number) for number, group in enumerate(self.store.groups) for _ in group["params"]]
+        self._places = {id(param): _place_of(param, n, apart[n]) for n, param in enumerate(params)}
         for gone in self._handles.keys() - self._places.keys():
             self._handles.pop(gone)[1].remove()
         sizes, method = Counter[object](), weakref.WeakMethod(self._take)
-        for param, family in itertools.compress(zip(params, families, strict=True), trained):
-            sizes[family] += param.numel()  # not this rank's part, so that all ranks agree
+        for param in itertools.compress(params, trained):
+            sizes[self._places[id(param)].family] += param.numel()
             if id(param) not in self._handles:
                 handle = param.register_post_accumulate_grad_hook(lambda param: (take := method()) and take(param))
                 self._handles[id(param)] = param, handle
         self._capacities = {
             family: min(max(size // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET) for family, size in sizes.items()
         }
+        self._bucket_elements = sum(min(size, self._capacities[family]) for family, size in sizes.items())
 
     @never_compiled
     def _take(self, param: Tensor) -> None:
@@ -185,18 +193,17 @@ class HookedGradients(GradientMode, Generic[Step]):
 
     def _collect(self, step: Step, param: Any, grad: Any) -> None:
         key = id(param)
-        position, family = self._places[key]
+        position, family, elements, offloaded = self._places[key]
         if not self._checked:
             self._check_setting()
-        local = local_part(grad)
-        if local.is_cuda:
-            self.streams.follow(local.device)
-        elif local is not grad:
+        if offloaded:
             wait_for_offloaded_gradient(param)
+        elif grad.is_cuda:
+            self.streams.follow(grad.device)
         self.arrive(step, param, position)
         bucket = step.buckets.get(family) or step.buckets.setdefault(family, Bucket())
         param.grad, bucket.grads[key] = None, (param, grad)
-        bucket.elements += param.numel()
+        bucket.elements += elements
         if bucket.elements >= self._capacities.get(family, _SMALLEST_BUCKET):
             self._pass_on(step, step.buckets.pop(family))
 
@@ -210,9 +217,7 @@ class HookedGradients(GradientMode, Generic[Step]):
                 with torch.no_grad():
                     self.consume(step, grads)
         finally:
-            for key in members.keys() - places.keys() | set(map(keys.__getitem__, grads)):
-                param, grad = members[key]
-                param.grad = grad if param.grad is None else param.grad + grad
+            _give_back(map(members.__getitem__, members.keys() - places.keys() | set(map(keys.__getitem__, grads))))
 
     def _begin(self, scale: float | Tensor | None) -> Step:
         captured = is_capturing(self.store.device)
@@ -241,6 +246,19 @@ class HookedGradients(GradientMode, Generic[Step]):
                 "Pass max_grad_norm to the optimizer. max_grad_norm=math.inf says that you want no clipping."
             )
         self._checked = True
+
+
+def _place_of(param: Tensor, position: int, apart: bool) -> _Place:
+    """Vectors have buckets of their own. Their formats are wider, so each would cost its bucket another launch."""
+    if is_lazy(param):
+        return _Place(position, None, 0, False)
+    offloaded = is_sharded(param) and local_part(param).device.type != param.device_mesh.device_type  # type: ignore[attr-defined]
+    return _Place(position, (family_of(param, apart), param.dim() < 2), param.numel(), offloaded)
+
+
+def _give_back(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    for param, grad in pairs:
+        param.grad = grad if param.grad is None else param.grad + grad
 
 
 def _remove_hooks(handles: dict[int, tuple[Tensor, Any]]) -> None:

@@ -31,6 +31,14 @@ class OpenStep:
         """Whether `step()` or a backward pass has stopped half way. Autograd drops the callbacks of a failed pass."""
         return self.interrupted or any(ending() is None for ending in self._endings.values())
 
+    def holds(self, param: Tensor) -> bool:
+        """Whether its gradient waits in a bucket."""
+        key = id(param)
+        for bucket in self.buckets.values():  # noqa: SIM110  (any() takes three times as long, in every hook)
+            if key in bucket.grads:
+                return True
+        return False
+
     def enter(self, backward: int | None) -> None:
         if backward is not None and backward not in self._endings:
             self._endings[backward] = _at_the_end(lambda: self._leave(backward))

@@ -33,7 +33,8 @@ class UpdatedWeights:
             param.__class__ = Parameter
         self._params.clear()
 
-    __del__ = unguard
+    def __del__(self) -> None:
+        self.unguard()
 
 
 def guarded_class(describe: Callable[[Tensor], str]) -> type[Parameter]:

@@ -87,7 +87,7 @@ class ReleasedGradients(HookedGradients[_ReleasedStep]):
             )
 
     def arrive(self, step: _ReleasedStep, param: Tensor, position: int) -> None:
-        if position in step.applied or any(id(param) in bucket.grads for bucket in step.buckets.values()):
+        if position in step.applied or step.holds(param):
             raise self._second_gradient(position)
 
     def consume(self, step: _ReleasedStep, grads: dict[int, Tensor]) -> None:

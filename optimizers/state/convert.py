@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.ops.abi import DTYPE_CODES
 from halfstep.ops.formats import nibbles
 from halfstep.ops.formats.average import KEY, WIDE_KEY, AverageFormat, averages_in
 from halfstep.ops.formats.factored import FactoredMoment
 from halfstep.ops.formats.moments import ByteMoment, MomentFormat, RelativeMoment, scale_shape, scaled_formats
 from halfstep.ops.formats.storage import Storage
 from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, NibbleWeight, SplitWeight, WeightFormat
-from halfstep.ops.kernels.abi import DTYPE_CODES
 from halfstep.ops.rule import Rule
 from halfstep.ops.tensors.layout import is_released, rows_of
 from halfstep.ops.tensors.sharding import as_part_of, is_sharded, local_part, placed_like

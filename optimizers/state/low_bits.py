@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,7 +19,7 @@ from halfstep.optimizers.state.entry import Entry
 from halfstep.torch_compat import version_of
 
 KEYS = (SplitWeight.key, NibbleWeight.key, CopiedWeight.key, KahanWeight.key, "master_weight")  # in any state
-ROW_SUMS_KEY = "weight_row_sums"
+ROW_SUMS_KEY, _STORAGE_KEY = "weight_row_sums", "weight_low_bits"
 _ATTRIBUTE = "_halfstep_low_bits"  # not a table of weak references: torch cannot swap a tensor that has one
 _EXACT_FORMATS: dict[torch.dtype, WeightFormat] = {
     torch.bfloat16: SplitWeight(torch.bfloat16, torch.int16),
@@ -193,23 +194,29 @@ def keep(model: nn.Module, extras: Mapping[int, Tensor | None]) -> None:
                 record.keep(param, _EXACT_FORMATS.get(param.dtype), extra, sums)
 
 
-def saved_form(param: Tensor) -> dict[str, Tensor]:
-    """The bits of a weight that has no state yet, as an entry of a state dict."""
+def saved_form(param: Tensor) -> dict[str, Any]:
+    """The bits of a weight that has no state yet, as an entry of a state dict.
+
+    They are a storage, because Accelerate moves every tensor of a new optimizer's state dict to the GPU.
+    """
     if param.dtype not in _EXACT_FORMATS or is_sharded(param) or (bits := bits_of(param)) is None:
         return {}
     form, weight = _EXACT_FORMATS[param.dtype], param.detach()
-    return {form.key: in_format(weight, bits, form).to("cpu", copy=True), ROW_SUMS_KEY: row_sums(weight).cpu()}
+    extra = in_format(weight, bits, form).to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return {_STORAGE_KEY: extra.untyped_storage(), ROW_SUMS_KEY: row_sums(weight).cpu()}
 
 
 def restore(param: Tensor, saved: Mapping[str, Any]) -> None:
     """Takes what `saved_form` made. The weight may be loaded before or after."""
-    form = _EXACT_FORMATS.get(param.dtype)
-    extra = saved.get(form.key) if form and not is_sharded(param) else None
-    if form and isinstance(extra, Tensor):
-        extra = extra.to("cpu", copy=True)
-        extra = extra.view(form.extra_dtype).squeeze(-1) if extra.dtype == torch.uint8 else extra
-        if (extra.shape, extra.dtype) == (param.shape, form.extra_dtype):
-            record_of(param).keep(param, form, extra, saved[ROW_SUMS_KEY].cpu())
+    if param.dtype in _EXACT_FORMATS and not is_sharded(param):
+        form = _EXACT_FORMATS[param.dtype]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # which is what torch.load makes
+            extra = torch.empty(0, dtype=torch.uint8).set_(saved[_STORAGE_KEY].untyped().cpu()).clone()
+        if len(extra) == param.numel() * form.extra_dtype.itemsize > 0:
+            record_of(param).keep(
+                param, form, extra.view(form.extra_dtype).view(param.shape), saved[ROW_SUMS_KEY].cpu()
+            )
 
 
 def free_low_bits(params: nn.Module | Iterable[Tensor]) -> None:

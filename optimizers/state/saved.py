@@ -65,7 +65,7 @@ def stamp(store: StateStore, state_dict: dict[str, Any]) -> None:
                 entry[average.KEY] = entry.pop(average.WIDE_KEY)
         for index, param in zip(group["params"], live["params"], strict=True):
             if is_new and param.requires_grad and (bits := low_bits.saved_form(param)):
-                state[index] = sendable(bits)
+                state[index] = bits
 
 
 def holds_whole_average(saved_group: Group) -> bool:

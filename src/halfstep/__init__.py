@@ -32,7 +32,7 @@ from halfstep.optimizers import (
     build_optimizer,
     register_optimizer,
 )
-from halfstep.optimizers.common.contract import check_optimizer
+from halfstep.optimizers.contract import check_optimizer
 from halfstep.optimizers.state.low_bits import free_low_bits
 from halfstep.plugins import load_plugins
 from halfstep.scalers import LossScaler, MasterWeights, ScalerConfig, build_scaler, register_scaler

@@ -25,7 +25,7 @@ from halfstep.ops.runtimes.inspection import inspect_program
 from halfstep.ops.runtimes.sources import LISTS, Program, update_program
 from halfstep.ops.step.slot import stages_of
 from halfstep.optimizers import LAMB, SGD, Adafactor, AdamW, FairseqAdam, JukeboxAdam, Lion, Muon
-from halfstep.optimizers.common.contract import FORMATS, check_optimizer
+from halfstep.optimizers.contract import FORMATS, check_optimizer
 from halfstep.optimizers.gradients.accumulate import adding_stage
 
 _CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ import torch
 
 import halfstep
 from halfstep import check
-from halfstep.ops.kernels import abi
+from halfstep.ops import abi
 from halfstep.ops.runtimes import nvrtc
 from halfstep.ops.runtimes.driver import Driver
 from halfstep.ops.runtimes.inspection import inspect_program

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import halfstep
-from halfstep.optimizers.common.contract import FORMATS
+from halfstep.optimizers.contract import FORMATS
 from halfstep.optimizers.gradients import hooks
 from reference import Reference, assert_matches, noise, params_of, snapshot
 

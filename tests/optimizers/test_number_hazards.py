@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import halfstep
-from halfstep.optimizers.common.contract import FORMATS
+from halfstep.optimizers.contract import FORMATS
 from reference import Reference, assert_matches, noise, snapshot, take_steps
 
 SCALED = (16, 256)  # the smallest size whose moments are block-scaled

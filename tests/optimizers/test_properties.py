@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import halfstep
-from halfstep.optimizers.common.contract import FORMATS
+from halfstep.optimizers.contract import FORMATS
 from reference import Reference, noise
 
 # The mean error that one step may add, as a share of lr.
