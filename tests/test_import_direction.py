@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "optimizers": {"errors", "registry", "ops"},
     "comm": {"errors", "ops", "optimizers"},
     "scalers": {"errors", "registry", "ops", "optimizers"},
-    "integrations": LIBRARY,
+    "integrations": LIBRARY | {"plugins"},
     "training": LIBRARY | {"conf", "integrations", "plugins"},
 }
 
