@@ -59,7 +59,7 @@ class FusedOptimizer(Optimizer):
             raise UnknownOptionError(describe_unknown(f"{type(self).__name__} option", name, names))
         settings = {name: parse_option(name, given.pop(name, default), default) for name, default in known.items()}
         self._start(given.pop("offload_buffer_mb", UNLISTED_DEFAULTS["offload_buffer_mb"]))
-        gradients = given.pop("gradients", "native")
+        gradients: Any = given.pop("gradients", "native")
         for name, value in given.items():
             if (value := parse_option(name, value, UNLISTED_DEFAULTS[name])) != UNLISTED_DEFAULTS[name]:
                 settings[name] = value

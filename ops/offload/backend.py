@@ -68,7 +68,8 @@ class _Tables(SlotTables):
 
     def bind(self, slot: Slot, source: Tensor) -> None:
         super().bind(slot, source)
-        tensors = {**slot.buffers(), None: source}
+        tensors: dict[str | None, Tensor] = {None: source}
+        tensors.update(slot.buffers().items())
         self.operands[slot.index] = [each for each in _operands_of(slot) if tensors[each.key].is_cpu]
 
     def check_devices(self, tensors: Iterable[Tensor | None]) -> None:
@@ -154,7 +155,7 @@ class _Update(KernelUpdate):
     def _host_items(self, span: Span) -> Tensor:
         """Looked up each time, so that state which a user clears is freed. `dict.get` does not wait for the copies."""
         key, slot = span.operand.key, self._slots[span.entry]
-        tensor = self._codes[span.entry] if key is None else local_part(dict.get(slot.state(), key))  # type: ignore[arg-type]
+        tensor = self._codes[span.entry] if key is None else local_part(dict.get(slot.state(), key))
         # Through `.data`, which leaves the version counter to tell of a user's edits.
         return tensor.data.as_strided((span.stop - span.start,), (1,), tensor.storage_offset() + span.start)
 

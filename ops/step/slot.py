@@ -45,7 +45,7 @@ class Slot:
     rule: Rule
     storage: Storage
     backend: Backend
-    state: Callable[[], Mapping[str, Any]]
+    state: Callable[[], Any]  # a dict, or None once it is cleared
     grid: tuple[int, int]  # the lines that blocks must not cross, and their length
     order: tuple[int, ...] | None = None  # in which to walk the dimensions, if not as they are
     noise_seed: int = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,7 +27,7 @@ from halfstep.optimizers.state.store import Member, StateStore
 class Binding:
     stages: Sequence[Stage]
     backend: Backend
-    state: Callable[[], Mapping[str, Any]]
+    state: Callable[[], Any]
     grid: tuple[int, int] | None = None  # the lines to walk, where an 8-bit buffer decides them
     gradient_scales: Tensor | None = None
 

@@ -73,7 +73,7 @@ class Watch:
     def _columns(self, kind: Kind, sources: Mapping[int, Tensor], state_of: StateLookup) -> _Columns | None:
         (keys, codes), states = self._keys[kind.indices[0]], list(map(state_of, kind.params))
         try:
-            by_key = {key: list(map(dict.get, states, repeat(key))) for key in keys}
+            by_key: dict[str, Any] = {key: list(map(dict.get, states, repeat(key))) for key in keys}
         except TypeError:  # state that is gone
             return None
         weights = local_parts(kind.params)

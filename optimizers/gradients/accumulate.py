@@ -76,8 +76,8 @@ class Int8Gradients(HookedGradients[_AccumulatingStep]):
     def __init__(self, store: StateStore) -> None:
         super().__init__(store)
         self._buffers: _Buffers = {}
-        add, state_of = (functools.partial(each, store, self._buffers) for each in (_add_to_buffer, _buffer_as_state))
-        self._adder = Planner(store, add, state_of)
+        add = functools.partial(_add_to_buffer, store, self._buffers)
+        self._adder = Planner(store, add, functools.partial(_buffer_as_state, store, self._buffers))
         self.planner = Planner(store, functools.partial(_update_from_buffer, store, self._buffers), coded=True)
 
     def check_idle(self) -> None:
@@ -98,12 +98,11 @@ class Int8Gradients(HookedGradients[_AccumulatingStep]):
     def zero_grad(self, ids: set[int] | None = None) -> None:
         if (step := self.open) is None:
             return
-        for bucket in step.buckets.values() if ids is not None else ():
-            for key in ids & bucket.grads.keys():
-                bucket.elements -= bucket.grads.pop(key)[0].numel()
-        if ids is not None and any(
-            [*(bucket.grads for bucket in step.buckets.values()), set(map(id, step.batches)) - ids]
-        ):
+        held = set(map(id, step.batches)).union(*(bucket.grads for bucket in step.buckets.values()))
+        if ids is not None and held - ids:
+            for bucket in step.buckets.values():
+                for key in ids & bucket.grads.keys():
+                    bucket.elements -= bucket.grads.pop(key)[0].numel()
             self.streams.follow_all()
             step.empty([param for param in step.batches if id(param) in ids])
         else:

@@ -41,7 +41,7 @@ class CodeVersions:
         """Zeros mean the same in every format, so a tensor that was cleared whole is no cause."""
         edited = []
         for form in storage.moments:
-            value = state.get(form.key)
+            value: Any = state.get(form.key)
             if form.key in code_keys(state, storage) and form.scale_key in state and _holds_data(value):
                 in_place = self._versions.get(value, version_of(value)) != version_of(value)
                 if (in_place or value.dtype != form.dtype) and _is_varied(local_part(value)):
