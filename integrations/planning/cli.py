@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import importlib.util
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from yaml import YAMLError
 from halfstep.errors import ConfigError
 from halfstep.integrations.planning.plan import RESERVE, Limits, MemoryPlan, Planner
 from halfstep.integrations.planning.recipes import lines_to_paste
-from halfstep.integrations.planning.sizes import format_size
+from halfstep.integrations.planning.sizes import format_size, join_units
 from halfstep.integrations.planning.tracing import Stretch
 from halfstep.plugins import load_plugins
 
@@ -24,7 +25,7 @@ _SET_ELSEWHERE = ("lr", "max_grad_norm", "seed", "weight_decay")  # the lines to
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = _parser().parse_args(argv)
+    arguments = _parser().parse_args(join_units(sys.argv[1:] if argv is None else argv))
     try:
         answer, plan = _answer(arguments)
     except ConfigError as error:
@@ -50,8 +51,8 @@ def _answer(arguments: argparse.Namespace) -> tuple[dict[str, Any], MemoryPlan]:
     plan.notes += filter(None, [problem, *planner.shortfall(stretches, ranks)])
     if getattr(model.config, "quantization_config", None):
         plan.notes.insert(0, "The config is that of a quantized model. This plan trains all its weights in bf16.")
-    if not (plan.best or problem) and (smaller := _batch_that_fits(planner, model, batch, stretches, ranks)):
-        plan.notes.append(f"It would fit with {_flags(smaller, batch)}.")
+    if not (plan.best or problem) and (flags := _flags_that_fit(planner, model, batch, stretches, ranks)):
+        plan.notes.append(f"It would fit with {flags}.")
     best = plan.best
     paste = best and lines_to_paste(
         arguments.optimizer, best.options, arguments.accumulation, batch.checkpointing, ranks
@@ -75,6 +76,20 @@ def _answer(arguments: argparse.Namespace) -> tuple[dict[str, Any], MemoryPlan]:
         "paste": paste,
     }
     return answer, plan
+
+
+def _flags_that_fit(planner: Planner, model: Any, batch: Any, stretches: Sequence[Stretch], ranks: int) -> str | None:
+    """A smaller batch on these GPUs, or else the leanest batch on more, if that takes fewer than this batch would."""
+    if smaller := _batch_that_fits(planner, model, batch, stretches, ranks):
+        return _flags(smaller, batch)
+    lean = batch._replace(size=1, checkpointing=bool(model.supports_gradient_checkpointing))
+    if lean == batch:
+        return None
+    lean_stretches, problem = planner.trace(lean.loss)
+    count = None if problem else planner.ranks_that_fit(lean_stretches, ranks)
+    if count in (None, planner.ranks_that_fit(stretches, ranks)):
+        return None
+    return f"--gpus {count} {_flags(lean, batch)}"
 
 
 def _batch_that_fits(planner: Planner, model: Any, batch: Any, stretches: Sequence[Stretch], ranks: int) -> Any:

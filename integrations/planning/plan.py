@@ -180,10 +180,13 @@ class Planner:
         else:
             least, limit, where = min(row.host_bytes for row in plan), limits.host or 0, "on the host"
         lines = [f"Nothing fits. The least is {format_size(least)} {where}, {format_size(least - limit)} too much."]
-        more = (count for count in _MORE_RANKS if count > ranks and self.plan(stretches, count).best)
-        if count := next(more, None):
+        if count := self.ranks_that_fit(stretches, ranks):
             lines.append(f"It would fit on {count} such GPUs.")
         return lines
+
+    def ranks_that_fit(self, stretches: Sequence[Stretch], ranks: int) -> int | None:
+        """The first power of two above `ranks` on which a setting fits."""
+        return next((count for count in _MORE_RANKS if count > ranks and self.plan(stretches, count).best), None)
 
     def _row(self, setting: Setting, stretches: Sequence[Stretch], ranks: int) -> PlannedSetting:
         parts = parts_at_peak(self._model, setting.use, stretches, self._accumulate, ranks)

@@ -38,7 +38,7 @@ def empty_model(name: str) -> Any:
 
 def _read_config(name: str) -> Any:
     path = Path(name).expanduser()
-    if not (path.exists() or path.suffix == ".json" or path.is_absolute()):
+    if not (path.exists() or path.suffix == ".json" or path.is_absolute() or name.startswith(".")):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     values = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
     if not isinstance(values, dict) or "model_type" not in values:
@@ -53,7 +53,8 @@ def _read_config(name: str) -> Any:
 
 def _fused_attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Any:
     """A GPU's attention keeps no square of the sequence's length. A mask or dropout on fake CPU tensors would."""
-    return sdpa_attention_forward(module, query, key, value, **{**options, "attention_mask": None, "dropout": 0.0})
+    options.update(attention_mask=None, dropout=0.0)
+    return sdpa_attention_forward(module, query, key, value, **options)
 
 
 def takes_text(model: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 
 from halfstep.errors import ConfigError
 
@@ -19,6 +20,17 @@ def parse_size(size: str | float, name: str) -> int:
     if size in (0, "0") or (isinstance(size, (int, float)) and _SMALLEST_BARE_NUMBER <= size < math.inf):
         return int(size)
     raise ConfigError(f"{name} must be a number with a unit, such as 24GB, 22.5GiB or 24564MiB, not {size!r}.")
+
+
+def join_units(arguments: Sequence[str]) -> list[str]:
+    """A shell splits `--memory 24 GiB` between the number and its unit."""
+    joined: list[str] = []
+    for word in arguments:
+        if joined and word.isalpha() and _SIZE.fullmatch(joined[-1].rpartition("=")[2] + word):
+            joined[-1] += word
+        else:
+            joined.append(word)
+    return joined
 
 
 def format_size(size: float) -> str:

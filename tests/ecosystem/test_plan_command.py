@@ -37,8 +37,9 @@ def run(tmp_path, capsys):
     return run
 
 
-def test_it_says_how_it_read_the_memory_and_ends_with_the_lines_to_paste(run):
-    text = run("--memory '24 GiB'", encoding="utf-16")
+@pytest.mark.parametrize("flags", ["--memory '24 GiB'", "--memory 24 GiB", "--memory=24 GiB"])
+def test_it_says_how_it_read_the_memory_and_ends_with_the_lines_to_paste(run, flags):
+    text = run(flags, encoding="utf-16")
     assert "25.8 GB = 24.0 GiB = 25,769,803,776 bytes" in text and "1.0 GB for CUDA's context" in text
     assert [line.split(":")[0].strip() for line in text.splitlines()[-3:]] == ["loop", "use_halfstep", "train.py"]
 
@@ -68,12 +69,20 @@ def test_attention_grows_with_the_length_and_not_with_its_square(run):
     assert long["parts"]["activations"] == pytest.approx(2 * short["parts"]["activations"], rel=0.01)
 
 
-def test_the_smaller_batch_that_it_suggests_does_fit(run):
-    flags = "--memory 1.5GB --batch-size 8 --sequence-length 16384 --json"
-    answer = run(flags)
+@pytest.mark.parametrize(
+    "flags, layers, needed",
+    [
+        ("--memory 1.5GB --batch-size 8 --sequence-length 16384", 4, "--batch-size"),
+        ("--memory 1.5GB --sequence-length 1024", 16, "--gpus"),
+    ],
+)
+def test_what_it_suggests_does_fit(run, flags, layers, needed):
+    config = {**LLAMA, "num_hidden_layers": layers}
+    answer = run(f"{flags} --json", config)
     assert answer["best"] is None and answer["paste"] is None
     advice = answer["notes"][-1].removeprefix("It would fit with ").removesuffix(".")
-    assert "--checkpointing" in advice and run(f"{flags} {advice}")["best"] is not None
+    assert "--checkpointing" in advice and needed in advice
+    assert run(f"{flags} {advice} --json", config)["best"] is not None
 
 
 @pytest.mark.parametrize(
