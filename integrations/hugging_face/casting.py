@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from halfstep.integrations.casting import cast_model, is_plain_float
 from halfstep.integrations.hugging_face.parameters import Parameters, is_named_by, other_modules
+from halfstep.integrations.hugging_face.resizing import resize_heads_in_place
 from halfstep.integrations.hugging_face.setup import Setup
 from halfstep.integrations.wrappers import plain_model, plain_name
 
@@ -38,6 +39,7 @@ class CastsModels(Trainer):
 
 
 def cast_job(trainer: Any, model: Any, setup: Setup) -> None:
+    resize_heads_in_place(model)
     if setup.dtype is None:
         return
     names = Parameters(trainer, model)
@@ -73,9 +75,9 @@ def _cast_at_layers(model: nn.Module, mixed: bool) -> None:
     heads = {id(part.get_output_embeddings()) for part in parts}
     narrow = next((layer for layer in model.modules() if _is_leaf_of(layer, 2)), None)
     for layer in model.modules():
-        if getattr(layer, "__dict__", {}).get(_HOOKED):
+        if vars(layer).get(_HOOKED):
             continue
-        if layer in of_text:
+        if isinstance(layer, PreTrainedModel):
             layer.register_forward_pre_hook(_cast_embeddings, with_kwargs=True)
         elif mixed and narrow is not None and _is_leaf_of(layer, 4):
             layer.register_forward_pre_hook(_cast_inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ class FullPrecisionFiles(Trainer):
     def save_model(self, *arguments: Any, **keywords: Any) -> None:
         # With push_to_hub, it calls itself.
         is_export = not (self.halfstep_beside_optimizer or self.halfstep_exporting)
-        with _exporting(self) if is_export else ExitStack():
+        with _exporting(self) if is_export else nullcontext():
             super().save_model(*arguments, **keywords)
 
     def _save(self, output_dir: str | None = None, *arguments: Any, **keywords: Any) -> None:

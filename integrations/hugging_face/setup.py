@@ -13,6 +13,8 @@ from transformers import Trainer
 
 from halfstep.optimizers import FusedOptimizer
 
+_OF_TORCHS_KERNELS = ("fused", "foreach", "capturable")
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -46,7 +48,7 @@ class Setup:
         """`asked` is what the trainer would have given to torch's AdamW."""
         accepted = inspect.signature(self.optimizer_class).parameters
         adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-        adam |= {name: asked[name] for name in ("betas", "eps", "amsgrad", "maximize") if asked.get(name)}
+        adam |= {name: value for name, value in asked.items() if value and name not in _OF_TORCHS_KERNELS}
         if "adam_eps" in accepted:  # Muon's eps is that of its orthogonalisation
             adam["adam_eps"] = adam.pop("eps")
         if "relative_step" in accepted:  # Adafactor, as the Trainer sets it up: the schedule gives the rate

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from halfstep.comm.reducer import GradReducer
-from halfstep.integrations.hugging_face import replicas
+from halfstep.integrations.hugging_face import replicas, resizing
 from halfstep.integrations.hugging_face.setup import Setup
+from halfstep.integrations.spikes import SpikeWatcher
+from halfstep.integrations.temporary import temporarily
 from halfstep.integrations.wrappers import plain_optimizer
 from halfstep.ops.errors import warn_once
 from halfstep.optimizers import FusedOptimizer
-from halfstep.optimizers.common.parameters import parameters_of
+
+logger = logging.getLogger(__name__)
 
 
 class FusedStep(Trainer):
     halfstep_setup: Setup
 
     def train(self, *arguments: Any, **keywords: Any) -> Any:
-        _forget_resized(self)
+        if self.optimizer is not None:
+            resizing.forget_resized(self.optimizer, vars(self).pop("halfstep_shapes", {}))
         try:
             with _accelerate_adapted(self):
                 return super().train(*arguments, **keywords)
@@ -30,7 +35,7 @@ class FusedStep(Trainer):
             if isinstance(optimizer := plain_optimizer(self.optimizer), FusedOptimizer):
                 _drop_gradients(optimizer)
                 optimizer.gradients = "native"
-                vars(self)["halfstep_shapes"] = {id(p): p.shape for p in parameters_of(optimizer.param_groups)}
+                vars(self)["halfstep_shapes"] = resizing.shapes_in(optimizer)
 
     def _load_optimizer_and_scheduler(self, *arguments: Any, **keywords: Any) -> None:
         _use_gradients_mode(self)  # a distributed checkpoint loads only the state that the optimizer expects
@@ -52,6 +57,7 @@ class StepCallback(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._reducer: GradReducer | None = None
+        self._watcher: SpikeWatcher | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         """Also called when `auto_find_batch_size` starts again, after a batch that ran out of memory."""
@@ -62,6 +68,7 @@ class StepCallback(TrainerCallback):
         optimizer.max_grad_norm = self._trainer.halfstep_setup.clip_norm(args)
         outside = replicas.outside_model(self._trainer)
         self._reducer = GradReducer(outside) if outside else None
+        self._watcher = SpikeWatcher(self._trainer.model, optimizer) if state.is_world_process_zero else None
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         if self._reducer is not None:
@@ -71,6 +78,10 @@ class StepCallback(TrainerCallback):
         optimizer = plain_optimizer(run["optimizer"])
         # Accelerate's flag for a skipped step, which holds the schedule back.
         skipped = run["optimizer"]._is_overflow = bool(optimizer.last_step.skipped)
+        if self._watcher is not None:  # the host has just waited for the step, so this costs no further wait
+            self._watcher.observe(state.global_step + 1)
+            for report in self._watcher.reports():
+                logger.warning(report)
         if skipped:
             optimizer.zero_grad()  # the Trainer clears only the model's, and one bad gradient would skip every step
 
@@ -89,19 +100,10 @@ def _drop_gradients(optimizer: FusedOptimizer) -> None:
     optimizer.zero_grad()
 
 
-def _forget_resized(trainer: Any) -> None:
-    """Embeddings that were resized since the last `train()` start with new moments."""
-    shapes = vars(trainer).pop("halfstep_shapes", {})
-    for param in parameters_of(trainer.optimizer.param_groups) if trainer.optimizer is not None else ():
-        if shapes.get(id(param), param.shape) != param.shape:
-            trainer.optimizer.state.pop(param, None)
-
-
 @contextmanager
 def _accelerate_adapted(trainer: Any) -> Iterator[None]:
     setup, accelerator = trainer.halfstep_setup, trainer.accelerator
-    settings, clip = accelerator.gradient_state.plugin_kwargs, accelerator.clip_grad_norm_
-    before = dict(settings)
+    clip, prepare = accelerator.clip_grad_norm_, accelerator.prepare_optimizer
 
     def clip_nothing(*arguments: Any, **keywords: Any) -> Any:
         warn_once(
@@ -110,12 +112,16 @@ def _accelerate_adapted(trainer: Any) -> Iterator[None]:
         )
         return clip(*arguments, **keywords)
 
-    if setup.frees_gradients:
-        accelerator.clip_grad_norm_ = clip_nothing
-    if trainer.is_fsdp_enabled and setup.gradients != "native":
-        settings["sync_each_batch"] = True  # or FSDP2 would accumulate whole gradients on every rank by itself
-    try:
+    def prepare_in_place(optimizer: Any, device_placement: bool | None = None) -> Any:
+        """Placing the state would send the whole model's low bits through the GPU, before any sharding."""
+        return prepare(optimizer, device_placement=False)
+
+    with ExitStack() as stack:
+        stack.enter_context(temporarily(accelerator, "prepare_optimizer", prepare_in_place))
+        if setup.frees_gradients:
+            stack.enter_context(temporarily(accelerator, "clip_grad_norm_", clip_nothing))
+        if trainer.is_fsdp_enabled and setup.gradients != "native":
+            # Or FSDP2 would accumulate whole gradients on every rank by itself.
+            settings = {**accelerator.gradient_state.plugin_kwargs, "sync_each_batch": True}
+            stack.enter_context(temporarily(accelerator.gradient_state, "plugin_kwargs", settings))
         yield
-    finally:
-        accelerator.clip_grad_norm_ = clip
-        settings["sync_each_batch"] = before.get("sync_each_batch", False)

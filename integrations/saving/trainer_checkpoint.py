@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import pickle
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from torch import Tensor
 
 from halfstep.errors import ConfigError
 from halfstep.integrations.saving.saved_weights import saved_weight
-from halfstep.optimizers.common.parameters import parameters_of
 
 NAMES_FILE = "halfstep_parameters.json"
 OUTSIDE_FILE = "halfstep_outside_model.pt"  # trained parameters that are not the model's, by their position
@@ -23,6 +23,7 @@ _STATE_FILE = "trainer_state.json"  # the Trainer writes it last
 _WEIGHTS_FILE = "model.safetensors"
 _ADAPTER_CONFIG = "adapter_config.json"
 _OF_THE_RUN = ("optimizer", "scheduler.pt", "scaler.pt", "rng_state", "pytorch_model_fsdp", "halfstep_", _STATE_FILE)
+_RESUME = "Resume from it with use_halfstep, and call save_model()."
 _NARROW = (torch.bfloat16, torch.float16)
 
 Tensors = dict[str, Tensor]
@@ -94,17 +95,19 @@ class TrainerCheckpoint:
                 yield path, file.read_bytes()
 
     def _join(self, saved: dict[str, Any], averaged: bool) -> None:
-        if (names := self._saved_names(saved)) is None:
-            self._load_model("does not record which weight each part of the optimizer's state belongs to")
-            names = _names_in_default_groups(self._model, saved, self.folder)
-        lost = next((own[0] for own in names if own and not self._places(own)), None)
-        if self._model is None and (lost or _is_sharded(self.folder)):
-            self._load_model(lost and f"has no tensor that halfstep can recognise as {lost}")
+        names = self._saved_names(saved)
+        lost = next((own[0] for own in names or () if own and not self._places(own)), None)
+        if lost or _is_sharded(self.folder) or not (self.folder / NAMES_FILE).exists():
+            self._load_model()
+        if self._model is not None:
+            names = _with_ties(self._model, names or _default_order(self._model, saved))
+        if names is None:
+            raise ConfigError(f"{self.folder} does not record the names of its trained parameters. {_RESUME}")
         members = [(key, group) for group in saved["param_groups"] for key in group["params"]]
         for own, (key, group) in zip(names, members, strict=True):
             places = self._places(own)
             if own and not places:
-                raise ConfigError(f"{self.folder} has optimizer state for {own[0]}, but no such weight.")
+                raise ConfigError(f"{self.folder} has optimizer state for {own[0]}, but no such weight. {_RESUME}")
             if places and (entry := saved["state"].get(key)):
                 weight = self._as_trained(places[0][0][places[0][1]])
                 value = saved_weight(weight, entry, group, averaged and bool(group.get("ema_decay")))
@@ -131,7 +134,7 @@ class TrainerCheckpoint:
             if file.parent == folder and key in tensors
         ]
 
-    def _load_model(self, reason: str | None) -> None:
+    def _load_model(self) -> None:
         """transformers renames, splits or fuses some weights as it saves, and undoes that as it loads."""
         config = self.folder / "config.json"
         if config.exists() and not (self.folder / "modules.json").exists():
@@ -142,8 +145,6 @@ class TrainerCheckpoint:
                 settings = cls.config_class.from_pretrained(self.folder)
                 self._model = cls.from_pretrained(None, config=settings, state_dict=weights, dtype=torch.float32)
                 self.files = {Path(_WEIGHTS_FILE): self._model.state_dict()}
-        if self._model is None and reason:
-            raise ConfigError(f"{self.folder} {reason}. Resume from it with use_halfstep, and call save_model().")
 
     def _as_trained(self, weight: Tensor) -> Tensor:
         """A loaded model is all in fp32. A weight that was trained in fp32 does not survive rounding."""
@@ -173,19 +174,21 @@ def _stored_names(folder: Path, name: str) -> Iterator[tuple[Path, str]]:
                     )
 
 
-def _names_in_default_groups(model: Any, saved: dict[str, Any], folder: Path) -> list[list[str]]:
+def _default_order(model: Any, saved: dict[str, Any]) -> list[list[str]] | None:
     """For a checkpoint without the file of names: the Trainer lists the weights that decay, and then the others."""
     from transformers import Trainer
 
-    decays, params = set(Trainer.get_decay_parameter_names(None, model)), dict(model.named_parameters())  # type: ignore[arg-type]
-    groups = [[name for name in params if (name in decays) == wanted] for wanted in (True, False)]
-    if [len(group["params"]) for group in saved["param_groups"]] != list(map(len, groups)):
-        raise ConfigError(
-            f"{folder} does not record the names of its {len(parameters_of(saved['param_groups']))} trained "
-            "parameters. Resume from it with use_halfstep, and call save_model()."
-        )
-    every_name = list(model.named_parameters(remove_duplicate=False))
-    return [[alias for alias, param in every_name if param is params[name]] for group in groups for name in group]
+    decays = set(Trainer.get_decay_parameter_names(None, model))  # type: ignore[arg-type]
+    groups = [[name for name, _ in model.named_parameters() if (name in decays) == wanted] for wanted in (True, False)]
+    fits = [len(group["params"]) for group in saved["param_groups"]] == list(map(len, groups))
+    return [[name] for group in groups for name in group] if fits else None
+
+
+def _with_ties(model: Any, names: list[list[str]] | None) -> list[list[str]] | None:
+    params, aliases = dict(model.named_parameters(remove_duplicate=False)), defaultdict(list)
+    for name, param in params.items():
+        aliases[param].append(name)
+    return names and [aliases[params[own[0]]] if own and own[0] in params else own for own in names]
 
 
 def _is_sharded(folder: Path) -> bool:

@@ -60,6 +60,14 @@ def test_weights_that_transformers_saves_in_another_layout_find_their_low_bits(n
     tiny.assert_same_files(tmp_path / "exported", tmp_path / "saved")
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_tied_weights_are_found_without_the_file_of_names(optimizer, pretrained, tmp_path):
+    trainer = use(make_trainer(tiny.load(pretrained), tmp_path), optimizer, dtype="bf16")
+    trainer.train()
+    (tmp_path / "checkpoint-4" / NAMES_FILE).unlink()
+    tiny.assert_same_weights(torch.load(export(tmp_path, tmp_path / "last.pt")), full_weights(trainer))
+
+
 def test_adapters_are_exported(pretrained, tmp_path):
     from peft import LoraConfig, PeftModel, get_peft_model
 

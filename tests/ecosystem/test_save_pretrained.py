@@ -151,7 +151,7 @@ def resident_bytes(key):
 
 @pytest.mark.integration
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_saving_200_million_parameters_adds_a_few_tensors_to_the_peak(tmp_path):
+def test_saving_200_million_parameters_adds_little_more_than_one_tensor_to_the_peak(tmp_path):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 11, "num_attention_heads": 8}
@@ -171,4 +171,4 @@ def test_saving_200_million_parameters_adds_a_few_tensors_to_the_peak(tmp_path):
     (tmp_path / "model.safetensors").unlink()
     print(f"{model.num_parameters():,} parameters: {added:,} bytes added; the largest tensor has {largest:,}")
     assert written > 4 * model.num_parameters() > 8e8
-    assert added < 4 * largest
+    assert added < 2.5 * largest

@@ -178,13 +178,39 @@ def test_a_bitsandbytes_run_continues_as_it_would_have(pretrained, tmp_path):
     assert (runs.flat(ours.model.parameters()) - wanted).norm() < 0.05 * (wanted - start).norm()
 
 
-def test_a_skipped_step_holds_the_schedule_back(tmp_path):
+def test_a_skipped_step_holds_the_schedule_back_and_is_logged(tmp_path, caplog):
     data = runs.samples()[:16]
     data[0]["labels"] = torch.full((2,), torch.inf)
     trainer = use(make_trainer(runs.Regression(), tmp_path, data))
     trainer.train()
     assert trainer.lr_scheduler.last_epoch == 3
     assert runs.flat(trainer.model.parameters()).isfinite().all()
+    assert caplog.text.count("was skipped. The norms that rose most: layers.") == 1
+
+
+@pytest.mark.parametrize("gradients", ["native", "release"])
+def test_a_spike_is_logged_with_the_tensor_behind_it(gradients, tmp_path, caplog):
+    trainer = make_trainer(runs.Regression(), tmp_path, runs.samples(), max_steps=8, save_strategy="no")
+    trainer.model.layers[0].bias.register_hook(lambda grad: grad * (1000 if trainer.state.global_step == 6 else 1))
+    use(trainer, gradients=gradients).train()
+    (report,) = [message for message in caplog.messages if "rose most" in message]
+    assert report.startswith("Step 7 had") and "rose most: layers.0.bias (" in report
+
+
+def test_adafactor_ends_where_the_trainers_own_does(tmp_path):
+    settings = {"data": runs.samples(), "learning_rate": 1e-2, "weight_decay": 0.1, "optim": "adafactor"}
+    stock = make_trainer(runs.Regression(), tmp_path, **settings)
+    stock.train()
+    ours = use(make_trainer(runs.Regression(), tmp_path, **settings), "adafactor")
+    ours.train()
+    runs.assert_follows(ours.model, stock.model.double())
+
+
+def test_accelerate_does_not_move_the_low_bits_to_the_device(tmp_path, monkeypatch):
+    monkeypatch.setattr("accelerate.optimizer.move_to_device", lambda *_: pytest.fail("the state was moved"))
+    trainer = use(make_trainer(runs.Regression(), tmp_path, runs.samples()), dtype="bf16", offload=True)
+    trainer.train()
+    assert all(group["offload"] for group in trainer.optimizer.param_groups)
 
 
 def test_16_bit_files_can_be_asked_for(pretrained, tmp_path):

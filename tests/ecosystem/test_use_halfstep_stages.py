@@ -70,10 +70,13 @@ def test_a_second_trainer_starts_from_every_bit_of_the_first(gradients, pretrain
         second.train()
 
 
-@pytest.mark.parametrize("rows", [200, 300])
+@pytest.mark.parametrize(("rows", "tied"), [(200, True), (300, True), (300, False)])
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_resized_embeddings_keep_their_low_bits_and_train(when, rows, pretrained, tmp_path):
-    trainer = use(make_trainer(tiny.load(pretrained), tmp_path), dtype="bf16", moments="int8", ema_decay=0.9)
+def test_resized_embeddings_keep_their_low_bits_and_train(when, rows, tied, pretrained, tmp_path):
+    from transformers import LlamaForCausalLM
+
+    model = LlamaForCausalLM.from_pretrained(pretrained, tie_word_embeddings=tied)
+    trainer = use(make_trainer(model, tmp_path), dtype="bf16", moments="int8", ema_decay=0.9)
     if when == "after":
         trainer.train()
     old = full_weights(trainer)["lm_head.weight"]
