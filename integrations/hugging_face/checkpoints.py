@@ -71,7 +71,8 @@ def _loading_every_bit(trainer: Any, checkpoint: str | None) -> Iterator[None]:
     """Keeps the low bits of whatever fp32 weights `model.load_state_dict` is given meanwhile."""
     model = plain_model(trainer.model)
     reshard(model)
-    narrow = {name: p.dtype for name, p in model.named_parameters(remove_duplicate=False) if p.itemsize == 2}
+    narrow = {name: p for name, p in model.named_parameters(remove_duplicate=False) if p.itemsize == 2}
+    dtypes = {name: param.dtype for name, param in narrow.items()}
     given: dict[str, torch.dtype] = {}
     wide: dict[str, Tensor] = {}
 
@@ -83,11 +84,18 @@ def _loading_every_bit(trainer: Any, checkpoint: str | None) -> Iterator[None]:
         yield
         if not trainer.is_fsdp_enabled and can_stream(model):
             _load_renamed(model, checkpoint, dict(given))
-    for name, param in model.named_parameters():
-        if narrow.get(name, param.dtype) != param.dtype:  # PEFT widens the adapters that it loads
-            param.data = param.data.to(narrow[name])
+    _narrow_again(model, narrow, dtypes)
     if wide:
         load_full_precision(model, trainer.optimizer, wide, strict=False)
+
+
+def _narrow_again(model: nn.Module, params: dict[str, nn.Parameter], dtypes: dict[str, torch.dtype]) -> None:
+    """PEFT widens the adapters that it loads, in place or as new parameters, which the optimizer would not train."""
+    for name, loaded in list(model.named_parameters(remove_duplicate=False)):
+        if name in params and loaded.dtype != dtypes[name]:
+            params[name].data = loaded.data.to(dtypes[name])
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, params[name])
 
 
 def _load_renamed(model: Any, checkpoint: str | None, given: dict[str, torch.dtype]) -> None:
