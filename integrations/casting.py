@@ -28,8 +28,9 @@ def cast_model(
 ) -> Model:
     """Casts the parameters in place, and returns the model.
 
-    The bits that the cast drops wait in host memory. A halfstep optimizer takes them over at its first step, and
-    `full_precision_state_dict` restores those of frozen weights. `keep_low_bits=False` discards them.
+    The bits that the cast drops stay with each weight until it is overwritten, across optimizers and later casts. They
+    are in host memory until a halfstep optimizer trains them. `free_low_bits` frees them, and `keep_low_bits=False`
+    keeps none.
 
     Batch norms are kept in fp32, and so is what `keep_fp32` names, such as `"*.router"`. Other buffers and quantized
     weights are left as they are.

@@ -1,7 +1,5 @@
 """docs/hugging-face.md works as written, and its figures are true."""
 
-import re
-
 import pytest
 import torch
 
@@ -99,14 +97,12 @@ def test_in_fp32_a_unet_ends_where_it_does_with_stock_adamw():
     assert_ends_alike(*ends, start)
 
 
-def test_the_memory_of_adapters():
-    page = (CHECKOUT / "docs" / "hugging-face.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| (fp32|bf16)[^|]*\| (?:none|`(.*)`) \| ([\d.]+) \| ([\d.]+) \|$", page, re.MULTILINE)
-    assert len(rows) == 3
-    for dtype, options, *figures in rows:
-        for rank, figure in zip((16, 32), figures, strict=True):
-            adapter = torch.nn.Sequential(
-                *(torch.nn.Linear(*sizes, bias=False) for sizes in [(1024, rank), (rank, 1024)])
-            )
-            optimizer = halfstep.AdamW(halfstep.cast_model(adapter, dtype).parameters(), **eval(f"dict({options})"))
-            assert f"{optimizer.bytes_per_param():.1f}" == figure
+@pytest.mark.parametrize(
+    ("moments", "rank", "claim"),
+    [("bf16", 16, "takes {} bytes for each"), ("int8", 32, '`moments="int8"` takes {}.'), ("int8", 16, "it takes {},")],
+)
+def test_the_memory_of_adapters(moments, rank, claim):
+    page = " ".join((CHECKOUT / "docs" / "hugging-face.md").read_text(encoding="utf-8").split())
+    adapter = torch.nn.Sequential(*(torch.nn.Linear(*sizes, bias=False) for sizes in [(1024, rank), (rank, 1024)]))
+    optimizer = halfstep.AdamW(halfstep.cast_model(adapter).parameters(), moments=moments, weights="split8")
+    assert claim.format(f"{optimizer.bytes_per_param():.1f}") in page
