@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -55,7 +55,7 @@ def matching_parameters(model: nn.Module, patterns: str | Iterable[str], argumen
     named = [(plain_name(name), param) for name, param in model.named_parameters(remove_duplicate=False)]
     found: set[int] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        matches = {id(param) for name, param in named if _matches(name, (pattern, f"{pattern}.*"))}
+        matches = {id(param) for name, param in named if is_named_by(name, pattern)}
         if not matches:
             examples = ", ".join(name for name, _ in named[:3])
             raise ConfigError(f"{argument} has {pattern!r}, which names no parameter. Their names begin: {examples}.")
@@ -63,5 +63,5 @@ def matching_parameters(model: nn.Module, patterns: str | Iterable[str], argumen
     return found
 
 
-def _matches(name: str, patterns: Collection[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+def is_named_by(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

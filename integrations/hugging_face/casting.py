@@ -14,10 +14,10 @@ from transformers import PreTrainedModel, Trainer
 from transformers.pytorch_utils import Conv1D
 
 from halfstep.integrations.casting import cast_model, is_plain_float
-from halfstep.integrations.hugging_face.parameters import Parameters, is_named_by, other_modules
+from halfstep.integrations.hugging_face.parameters import Parameters, other_modules
 from halfstep.integrations.hugging_face.resizing import resize_heads_in_place
 from halfstep.integrations.hugging_face.setup import Setup
-from halfstep.integrations.wrappers import plain_model, plain_name
+from halfstep.integrations.wrappers import is_named_by, plain_model, plain_name
 
 # These fail on an input whose dtype is not their weight's, so casting it there changes nothing that worked. Casting the
 # whole batch would also round labels, advantages and timestamps.

@@ -11,9 +11,9 @@ from torch import nn
 from transformers import Trainer
 
 from halfstep.errors import ConfigError
-from halfstep.integrations.hugging_face.parameters import Parameters, is_named_by
+from halfstep.integrations.hugging_face.parameters import Parameters
 from halfstep.integrations.hugging_face.setup import Setup
-from halfstep.integrations.wrappers import plain_model
+from halfstep.integrations.wrappers import is_named_by, plain_model
 from halfstep.optimizers.common.options import FLOAT_NAMES
 
 _FROM_ARGUMENTS = {"lr": "learning_rate", "weight_decay": "weight_decay", "max_grad_norm": "max_grad_norm"}

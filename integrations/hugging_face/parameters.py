@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
 
 from halfstep.errors import ConfigError
-from halfstep.integrations.wrappers import plain_model, plain_name
+from halfstep.integrations.wrappers import is_named_by, plain_model, plain_name
 
 
 def other_modules(trainer: Any) -> Iterator[tuple[str, nn.Module]]:
@@ -23,10 +22,6 @@ def other_modules(trainer: Any) -> Iterator[tuple[str, nn.Module]]:
                 members = {f"{name}.{key}": member for key, member in items}
         if name not in ("model", "model_wrapped"):
             yield from ((key, plain_model(member)) for key, member in members.items() if isinstance(member, nn.Module))
-
-
-def is_named_by(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 class Parameters:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
@@ -18,6 +19,7 @@ from halfstep.integrations.temporary import temporarily
 from halfstep.integrations.wrappers import plain_optimizer
 from halfstep.ops.errors import warn_once
 from halfstep.optimizers import FusedOptimizer
+from halfstep.optimizers.common.parameters import parameters_of
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +66,12 @@ class StepCallback(TrainerCallback):
         optimizer = plain_optimizer(run["optimizer"])
         _drop_gradients(optimizer)
         _use_gradients_mode(self._trainer)
+        in_fp16 = any(param.dtype == torch.float16 for param in parameters_of(optimizer.param_groups))
+        if in_fp16 and self._trainer.accelerator.scaler is None:
+            warn_once(
+                "These fp16 weights have no loss scaler, so small gradients will round to zero. "
+                "Use dtype='bf16', or on a GPU set fp16=True in the TrainingArguments."
+            )
         # As with the trainer's own clipping, today's setting wins over a checkpoint's.
         optimizer.max_grad_norm = self._trainer.halfstep_setup.clip_norm(args)
         outside = replicas.outside_model(self._trainer)

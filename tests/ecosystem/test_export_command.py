@@ -1,5 +1,6 @@
 """halfstep-export reads the checkpoints of Hugging Face's Trainer, and fails in plain words."""
 
+import re
 import shutil
 
 import pytest
@@ -117,6 +118,6 @@ def test_a_checkpoint_without_its_optimizer_is_refused(finished, tmp_path):
 )
 def test_a_full_disk_gives_a_plain_message_and_leaves_no_file(source, output, finished, tmp_path, small_disk):
     checkpoint = finished if source == "theirs" else CHECKOUT / "tests" / "training" / "checkpoint_v1.pt"
-    with small_disk(), pytest.raises(SystemExit, match=r"halfstep-export: .*File too large"):
+    with small_disk(), pytest.raises(SystemExit, match=re.escape(f"File too large: '{tmp_path / output}'")):
         export(checkpoint, tmp_path / output)
     assert list(tmp_path.iterdir()) == []

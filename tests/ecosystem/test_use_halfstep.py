@@ -6,7 +6,7 @@ import torch
 import halfstep
 from ecosystem import framework_runs as runs
 from ecosystem import tiny_models as tiny
-from ecosystem.trainers import full_weights, logged, make_trainer, on, use
+from ecosystem.trainers import KEEP_THE_FIRST, THREE_BYTES, full_weights, logged, make_trainer, on, use
 
 pytestmark = pytest.mark.integration
 
@@ -63,6 +63,8 @@ RESUMED = [
     ("muon", {"moments": "int8", "gradients": "release"}),
     ("lion", {"betas": (0.9, 0.99)}),
     ("sgd", {"momentum": 0.9}),
+    ("adamw", {**THREE_BYTES, "offload": True}),
+    ("adafactor", {"weights": "split4", "gradients": "int8"}),
 ]
 
 
@@ -123,15 +125,36 @@ def test_bf16_adapters_resume_exactly_and_are_saved_in_full(pretrained, tmp_path
         tiny.assert_same_weights(result, results[0])
 
 
+@pytest.mark.parametrize("only_model", [False, True])
+def test_the_best_adapters_come_back_with_every_bit(only_model, pretrained, tmp_path):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    model = get_peft_model(tiny.load(pretrained), LoraConfig(modules_to_save=["norm"], use_dora=True))
+    weights, trainer = [], make_trainer(model, tmp_path, save_only_model=only_model, **KEEP_THE_FIRST)
+    use(trainer, dtype="bf16").add_callback(on("on_save", lambda _: weights.append(full_weights(trainer))))
+    trainer.train()
+    trainer.save_model()
+    tiny.assert_same_weights(PeftModel.from_pretrained(tiny.load(pretrained), tmp_path).state_dict(), weights[0])
+
+
+def test_a_trainer_that_goes_back_to_its_checkpoint_still_trains_the_adapters(pretrained, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(tiny.load(pretrained), LoraConfig(modules_to_save=["norm"]))
+    trainer = use(make_trainer(model, tmp_path), dtype="bf16")
+    trainer.train()
+    unbroken = full_weights(trainer)
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    tiny.assert_same_weights(full_weights(trainer), unbroken)
+
+
 @pytest.mark.parametrize("averaged", [False, True])
 @pytest.mark.parametrize("only_model", [False, True])
 def test_the_best_model_comes_back_with_its_own_low_bits_and_average(only_model, averaged, pretrained, tmp_path):
     def note(state):
         weights[state.global_step] = full_weights(trainer), full_weights(trainer, averaged=True)
 
-    worst = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
-    settings = {"eval_strategy": "steps", "eval_steps": 2, "save_only_model": only_model, "learning_rate": 1e-3}
-    weights, trainer = {}, make_trainer(tiny.load(pretrained), tmp_path, **worst, **settings)
+    weights, trainer = {}, make_trainer(tiny.load(pretrained), tmp_path, save_only_model=only_model, **KEEP_THE_FIRST)
     use(trainer, dtype="bf16", ema_decay=0.5, averaged=averaged).add_callback(on("on_save", note))
     trainer.train()
     trainer.save_model()
@@ -188,6 +211,18 @@ def test_a_skipped_step_holds_the_schedule_back_and_is_logged(tmp_path, caplog):
     assert caplog.text.count("was skipped. The norms that rose most: layers.") == 1
 
 
+def test_fp16_weights_follow_fp32_with_a_loss_scaler_and_warn_without_one(tmp_path, recwarn):
+    settings = {"data": runs.samples(), "learning_rate": 1e-2, "save_strategy": "no"}
+    exact, scaled, unscaled = (make_trainer(runs.Regression(), tmp_path, **settings) for _ in range(3))
+    exact.train()
+    scaled.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024)  # as fp16=True does on a GPU
+    use(scaled, dtype="fp16").train()
+    assert logged(scaled, "grad_norm") == pytest.approx(logged(exact, "grad_norm"), rel=0.01)
+    assert not any("loss scaler" in str(warning.message) for warning in recwarn)
+    with pytest.warns(RuntimeWarning, match="fp16 weights have no loss scaler"):
+        use(unscaled, dtype="fp16").train()
+
+
 @pytest.mark.parametrize("gradients", ["native", "release"])
 def test_a_spike_is_logged_with_the_tensor_behind_it(gradients, tmp_path, caplog):
     trainer = make_trainer(runs.Regression(), tmp_path, runs.samples(), max_steps=8, save_strategy="no")
@@ -204,6 +239,17 @@ def test_adafactor_ends_where_the_trainers_own_does(tmp_path):
     ours = use(make_trainer(runs.Regression(), tmp_path, **settings), "adafactor")
     ours.train()
     runs.assert_follows(ours.model, stock.model.double())
+
+
+def test_the_three_byte_setting_learns_as_much_as_stock_adamw(tmp_path):
+    base, sizes = tiny.save_language_model(tmp_path / "base", width=128), []
+    ours, stock = (make_trainer(tiny.load(base), tmp_path, learning_rate=1e-3, save_strategy="no") for _ in range(2))
+    ours.add_callback(on("on_step_end", lambda _: sizes.append(ours.optimizer.optimizer.bytes_per_param())))
+    start = stock.evaluate()["eval_loss"]
+    stock.train()
+    use(ours, dtype="bf16", **THREE_BYTES).train()
+    gains = [start - trainer.evaluate()["eval_loss"] for trainer in (ours, stock)]
+    assert 3 < max(sizes) < 3.11 and gains[0] > 0.8 * gains[1] > 0
 
 
 def test_accelerate_does_not_move_the_low_bits_to_the_device(tmp_path, monkeypatch):

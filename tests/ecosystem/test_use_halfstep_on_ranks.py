@@ -16,7 +16,16 @@ from ecosystem import library_jobs as jobs
 from ecosystem import tiny_models as tiny
 from ecosystem.recipes import follow
 from ecosystem.test_use_halfstep_subclasses import two_rates
-from ecosystem.trainers import assert_has_low_bits, full_weights, logged, make_trainer, on, use
+from ecosystem.trainers import (
+    KEEP_THE_FIRST,
+    THREE_BYTES,
+    assert_has_low_bits,
+    full_weights,
+    logged,
+    make_trainer,
+    on,
+    use,
+)
 from halfstep.training.checkpoint import export
 
 pytestmark = pytest.mark.integration
@@ -105,6 +114,8 @@ def after_the_kill(pretrained, folder):
         ("FULL", "adamw", {"gradients": "release", "weights": "split8"}),
         ("SHARDED", "muon", {"gradients": "release", "offload": True}),
         ("FULL", "muon", {"gradients": "int8", "moments": "int8"}),
+        ("SHARDED", "adamw", THREE_BYTES),
+        ("SHARDED", "adafactor", {}),
     ]:
         resumes_saves_and_exports(pretrained, folder / f"{state_dicts}-{name}", state_dicts, name, options)
     for case in (
@@ -173,8 +184,7 @@ def every_bit_survives_loading_on_one_rank(pretrained, folder):
 
 
 def the_best_average_is_saved(pretrained, folder):
-    worst = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
-    trainer, averages = sharded_trainer(tiny.load(pretrained), folder, eval_strategy="steps", eval_steps=2, **worst), []
+    trainer, averages = sharded_trainer(tiny.load(pretrained), folder, **KEEP_THE_FIRST), []
     trainer.add_callback(on("on_save", lambda _: averages.append(full_weights(trainer, averaged=True))))
     use(trainer, dtype="bf16", ema_decay=0.5, averaged=True).train()
     assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric

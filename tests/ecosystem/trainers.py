@@ -6,6 +6,12 @@ import halfstep
 from ecosystem import tiny_models as tiny
 
 QUIET = {"report_to": [], "disable_tqdm": True, "use_cpu": True}
+THREE_BYTES = {"moments": "int4", "second_moment": "factored", "weights": "split4", "gradients": "release"}
+# The highest loss counts as the best, so the Trainer goes back to its first checkpoint.
+KEEP_THE_FIRST = {
+    **{"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True},
+    **{"eval_strategy": "steps", "eval_steps": 2, "learning_rate": 1e-3},
+}
 
 
 def make_trainer(model, folder, data=None, model_init=None, cls=None, **arguments):

@@ -108,9 +108,13 @@ def _write_folder(checkpoint: TrainerCheckpoint, output: Path) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{output.name}.partial-", dir=output.parent) as temporary:
         staging = Path(temporary, output.name)
-        for path, weights in checkpoint.library_files().items():
-            _write(weights, staging / path)
-        for path, contents in checkpoint.other_files():
-            (staging / path).parent.mkdir(parents=True, exist_ok=True)
-            (staging / path).write_bytes(contents)
-        staging.replace(output)
+        others = dict(checkpoint.other_files())
+        try:
+            for path, weights in checkpoint.library_files().items():
+                _write(weights, staging / path)
+            for path, contents in others.items():
+                (staging / path).parent.mkdir(parents=True, exist_ok=True)
+                (staging / path).write_bytes(contents)
+            staging.replace(output)
+        except OSError as error:  # it would name the staging folder, which is about to go
+            raise OSError(error.errno, error.strerror, str(output)) from None
