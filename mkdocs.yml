@@ -29,6 +29,8 @@ nav:
   - Choose:
       - precision.md
       - memory.md
+      - offloading.md
+      - convergence.md
       - optimizers.md
       - muon.md
       - averaging.md
