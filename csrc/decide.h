@@ -17,12 +17,12 @@ HS_INLINE float norm_of(double square_sum) {
   return norm < kLargestFloat ? float(norm) : kLargestFloat;
 }
 
-// Writes the factor and the flag at `place`, and returns the norm.
-HS_INLINE double judge(const MeasureArgs& args, double square_sum, double max_norm, i64 place) {
-  const double scale = args.scale.get(), norm = sqrt(square_sum) / scale;
+// Returns the norm.
+HS_INLINE double judge(double square_sum, double scale, double max_norm, double& factor, bool& skipped) {
+  const double norm = sqrt(square_sum) / scale;
   const bool clipped = max_norm > 0 && norm > max_norm;
-  args.factor[place] = (clipped ? max_norm / norm : 1) / scale;
-  args.skipped[place] = !(norm <= kLargestFloat && scale > 0 && is_finite(scale));
+  factor = (clipped ? max_norm / norm : 1) / scale;
+  skipped = !(norm <= kLargestFloat && scale > 0 && is_finite(scale));
   return norm;
 }
 
@@ -35,13 +35,12 @@ struct Tally {
     args.sums[slot] = sum;
     total += sum;
     if (!is_finite(sum)) first_bad = lesser(first_bad, slot);
-    if (args.limits) judge(args, sum, args.limits[slot], slot);
   }
 };
 
 HS_INLINE void decide(const MeasureArgs& args, const Tally& tally) {
-  if (!args.factor || args.limits) return;
-  *args.grad_norm = float(judge(args, tally.total, args.max_norm, 0));
+  if (!args.factor) return;
+  *args.grad_norm = float(judge(tally.total, args.scale.get(), args.max_norm, *args.factor, *args.skipped));
   *args.first_bad = tally.first_bad == kNoTensor ? -1 : tally.first_bad;
 }
 

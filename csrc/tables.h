@@ -10,8 +10,8 @@ constexpr int kMaxMoments = 3;
 constexpr int kHyperWords = 480;
 constexpr int kUploadWords = 500;
 constexpr int kPreparedBytes = 144;
-// Slots that one work item of the prepare kernel covers.
-constexpr int kPrepareSlots = 256;
+// Slots that one work item of the prepare kernel covers, and fewer if it has their partial sums to add.
+constexpr int kPrepareSlots = 256, kSummingSlots = 8;
 // Rows or columns of a factored moment that one work item covers.
 constexpr int kItemLines = 256;
 
@@ -106,8 +106,6 @@ struct MeasureArgs {
   double* sums;      // one per slot
   Scalar scale;
   double max_norm;
-  const double*
-      limits;      // if not null, each slot's own max_norm; `factor` and `skipped` are then per slot too
   double* factor;  // null when the caller has other sums to add before it decides
   bool* skipped;
   float* grad_norm;
@@ -139,14 +137,23 @@ struct UpdateRow {
   Factors factors;
 };
 
+// For clipping by shares, where preparing a slot also judges its gradient. That saves each bucket a launch.
+struct Judging {
+  const double* limits;    // each slot's own max_norm; null in any other step
+  const double* partials;  // null if `sums` is filled in already
+  double* sums;
+  Scalar scale;
+};
+
 struct PrepareArgs {
   const UpdateRow* rows;
-  Selection selection;
-  char* prepared;        // kPreparedBytes per slot
-  const bool* skipped;   // null when the gradients were not measured
-  const double* factor;  // likewise
-  i64 per_slot;          // 1 if those two have an element for each slot, else 0
-  i64 counts;            // what to add to the step count
+  Selection selection;  // with the norm's chunks
+  char* prepared;       // kPreparedBytes per slot
+  Judging judging;
+  bool* skipped;   // null when the gradients were not measured
+  double* factor;  // likewise
+  i64 per_slot;    // 1 if those two have an element for each slot, else 0
+  i64 counts;      // what to add to the step count
   i64 noise_salt;
   i64 first_group;
   i64 group_count;

@@ -3,6 +3,7 @@
 // Weight, Average and Moment0 to Moment2, then kFactored, kLayerwise, kAdaptive, Hyper and Rule.
 #pragma once
 
+#include "decide.h"
 #include "formats/average.h"
 #include "formats/gradients.h"
 #include "formats/weights.h"
@@ -49,8 +50,13 @@ struct Prepared {
 static_assert(sizeof(Rule) <= 120 && sizeof(Prepared) <= kPreparedBytes,
               "a rule may keep at most 120 bytes of coefficients");
 
-HS_INLINE void prepare_entry(const PrepareArgs& args, i64 entry) {
+// `square_sum` is that of the entry's partial sums, if there are any.
+HS_INLINE void prepare_entry(const PrepareArgs& args, i64 entry, double square_sum) {
   const i64 slot = args.selection.slots[entry];
+  if (const Judging& each = args.judging; each.limits) {
+    if (each.partials) each.sums[slot] = square_sum;
+    judge(each.sums[slot], each.scale.get(), each.limits[slot], args.factor[slot], args.skipped[slot]);
+  }
   const UpdateRow& row = args.rows[slot];
   const i64 group = row.group - args.first_group;
   if (group < 0 || group >= args.group_count) return;

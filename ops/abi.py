@@ -15,7 +15,7 @@ MAX_MOMENTS = 3
 HYPER_WORDS = 480
 UPLOAD_WORDS = 500
 PREPARED_BYTES = 144
-PREPARE_SLOTS = 256
+PREPARE_SLOTS, SUMMING_SLOTS = 256, 8
 ITEM_LINES = 256
 OPERANDS = 4 + MAX_MOMENTS
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -90,7 +90,6 @@ class MeasureArgs(Structure):
         ("sums", c_void_p),
         ("scale", Scalar),
         ("max_norm", c_double),
-        ("limits", c_void_p),
         ("factor", c_void_p),
         ("skipped", c_void_p),
         ("grad_norm", c_void_p),
@@ -123,11 +122,16 @@ class UpdateRow(Structure):
     )
 
 
+class Judging(Structure):
+    _fields_ = (("limits", c_void_p), ("partials", c_void_p), ("sums", c_void_p), ("scale", Scalar))
+
+
 class PrepareArgs(Structure):
     _fields_ = (
         ("rows", c_void_p),
         ("selection", Selection),
         ("prepared", c_void_p),
+        ("judging", Judging),
         ("skipped", c_void_p),
         ("factor", c_void_p),
         ("per_slot", c_int64),

@@ -66,8 +66,11 @@ HS_INLINE void for_each_block(const UpdateArgs& args, const Chunk& chunk, Body&&
 }
 
 HS_KERNEL(prepare, PrepareArgs) {
-  const i64 end = lesser((item + 1) * kPrepareSlots, args.selection.count);
-  for (i64 entry = item * kPrepareSlots; entry < end; ++entry) prepare_entry(args, entry);
+  const double* partials = args.judging.partials;
+  const i64 slots = partials ? kSummingSlots : kPrepareSlots;
+  for (i64 entry = item * slots; entry < lesser((item + 1) * slots, args.selection.count); ++entry) {
+    prepare_entry(args, entry, partials ? sum_chunks(partials, args.selection, entry, 1) : 0);
+  }
 }
 
 HS_KERNEL(update, UpdateArgs) {

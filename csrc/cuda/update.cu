@@ -203,9 +203,18 @@ HS_INLINE void for_each_run(const UpdateArgs& args, const Chunk& chunk, Body&& b
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) prepare(const __grid_constant__ PrepareArgs args) {
-  static_assert(kPrepareSlots == kThreads, "one thread per slot");
-  const i64 entry = i64(blockIdx.x) * kThreads + threadIdx.x;
-  if (entry < args.selection.count) prepare_entry(args, entry);
+  static_assert(kPrepareSlots == kThreads && kSummingSlots * kWarpSize == kThreads,
+                "a thread or a warp each");
+  const double* partials = args.judging.partials;
+  const i64 thread = i64(blockIdx.x) * kThreads + threadIdx.x, entry = partials ? thread / kWarpSize : thread;
+  if (entry >= args.selection.count) return;
+  double sum = 0;
+  if (partials) {
+    const int lane = threadIdx.x % kWarpSize;
+    sum = reduce_warp(sum_chunks(partials, args.selection, entry, 1, lane, kWarpSize), Add{});
+    if (lane > 0) return;
+  }
+  prepare_entry(args, entry, sum);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) update(const UpdateArgs args) {

@@ -12,7 +12,7 @@ from halfstep.ops.kernels.tables import RowTable, SelectionTable
 from halfstep.ops.kernels.tiling import Tiling
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.runtimes.sources import LISTS
-from halfstep.ops.step.result import Correction, StepResult
+from halfstep.ops.step.result import StepResult
 from halfstep.ops.tensors import memory
 from halfstep.ops.tensors.layout import addresses_of, memory_order
 
@@ -33,7 +33,7 @@ class ListKernels:
         self._numels = [0] * count
         self.scratch = memory.empty((0,), torch.float32, runtime.device)
         self._rows = RowTable(runtime, abi.ListRow, count)
-        self._partials = memory.empty((0,), torch.float64, runtime.device)
+        self._partials = memory.empty((1,), torch.float64, runtime.device)
         self.sums = memory.zeros((count,), torch.float64, runtime.device)
 
     def bind(
@@ -101,15 +101,11 @@ class ListKernels:
         self._measure(selection, args, self.sums)
         return StepResult(norm, skipped, first_bad, factor)
 
-    def decide_each(
-        self, selection: SelectionTable, scale: Tensor, limits: Tensor, sums: Tensor, correction: Correction
-    ) -> None:
-        """Judges each tensor against its own limit, and fills in its element of `sums` and of `correction`."""
-        assert correction.factor is not None
-        self.runtime.hold([scale, limits, sums, correction.skipped, correction.factor])
-        args = abi.MeasureArgs(scale=abi.scalar(scale), limits=limits.data_ptr())
-        args.skipped, args.factor = addresses_of([correction.skipped, correction.factor])
-        self._measure(selection, args, sums)
+    def partial_sums(self, selection: SelectionTable) -> int:
+        """The address of each chunk's sum of squares, for a later kernel to add up."""
+        args = self._completed(abi.MeasureArgs(), selection, self.sums)
+        self.measure_range(selection, args, 0, selection.first_chunks[0][-1])
+        return int(args.partials)
 
     def copy(self, selection: SelectionTable, factor: float | Tensor, found_inf: Tensor | None) -> None:
         factor = abi.readable_on(self.runtime.device, factor)

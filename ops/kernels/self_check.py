@@ -30,10 +30,12 @@ from halfstep.ops.rule import Hyper, Rule
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.step import phases
 from halfstep.ops.step.plan import Plan
-from halfstep.ops.step.result import Correction, decide, judge
+from halfstep.ops.step.result import Correction, decide
+from halfstep.ops.step.shares import Shares
 from halfstep.ops.step.slot import Slot
 
 _CPU = torch.device("cpu")
+_CLIPPING = "factor for each tensor"
 _LIST_CASES = (((9001,), "plain"), ((777,), "odd"), ((3, 5, 14), "strided"))
 # Whole rounds and then whole packs; lines that end in a short block; odd addresses; strides.
 _UPDATE_CASES = (((3, 1408), "plain"), ((5, 131), "plain"), ((2, 256), "odd"), ((2, 6, 5, 7), "strided"))
@@ -71,25 +73,21 @@ def check_lists(runtime: Runtime) -> None:
     spoilt = kernels.decide(selection, 4.0, 1.0)
     flags = torch.stack([found_inf.bool(), result.skipped, spoilt.skipped, spoilt.first_bad == 11])
     _compare(runtime, "overflow flags", flags, torch.tensor([False, False, True, True], device=_CPU), 0)
-    _check_shares(runtime)
+    _check_codes_and_chunks(runtime)
 
 
-def _check_shares(runtime: Runtime) -> None:
-    """Each tensor against its own limit: gradient codes, and a tensor of many chunks."""
+def _check_codes_and_chunks(runtime: Runtime) -> None:
+    """Gradient codes, and a tensor of many chunks."""
     codes, scales = CODED_GRADIENT.encode(_wave((2, 200), 1))
     long = _wave((100 * abi.BLOCK_SIZE,), 2)
     sums = torch.stack([square_sum(codes, scales), square_sum(long)])
-    scale, limits = torch.tensor(4.0, dtype=torch.float64, device=_CPU), sums.new_tensor([0.5, 3.0])
-    codes, scales, long, *numbers = (t.to(runtime.device) for t in (codes, scales, long, scale, limits, sums * 0))
+    codes, scales, long = (tensor.to(runtime.device) for tensor in (codes, scales, long))
     kernels = ListKernels(runtime, 2, chunk_elements=abi.BLOCK_SIZE)
     kernels.bind(0, codes, scales=scales)
     kernels.bind(1, long)
     selection = SelectionTable(runtime, [0, 1], kernels.chunks)
     selection.point_at([codes, long])
-    factors = torch.zeros_like(numbers[1])
-    kernels.decide_each(selection, numbers[0], numbers[1], numbers[2], Correction(factors.bool(), factors))
-    expected = judge(sums, scale, limits)[2]
-    _compare(runtime, "factors for each tensor", factors, expected, 1e-5 * expected)
+    _compare(runtime, "sums of squares", kernels.square_sums(selection), sums, 1e-5 * sums)
 
 
 def _list_of(runtime: Runtime, sources: list[Tensor], copies: list[Tensor]) -> tuple[ListKernels, SelectionTable]:
@@ -137,7 +135,7 @@ def _resolution(storage: Storage, key: str) -> float:
         if key in form.keys:
             step = torch.finfo(form.dtype).eps if form.dtype.is_floating_point else 2.0 ** (1 - form.bits)
             return 3 * step + 1e-5
-    return 0
+    return 1e-5 if key == _CLIPPING else 0
 
 
 def _share_of_an_ulp(form: WeightFormat) -> float:
@@ -163,7 +161,20 @@ def _scratch_update(
     )
     step = phases.Step(plan.select(sources), sources, hypers, destinations=outputs, correction=correction)
     step.run((phases.point, phases.prepare, phases.advance_factors, phases.measure_layers, phases.update))
-    return [(_values(slot, outputs[slot.index]), start) for slot, start in zip(slots, starts, strict=True)]
+    clipped = zip(slots, _factors_by_shares(step), strict=True)
+    values = [{**_values(slot, outputs[slot.index]), _CLIPPING: factor} for slot, factor in clipped]
+    return list(zip(values, starts, strict=True))
+
+
+def _factors_by_shares(step: phases.Step) -> Tensor:
+    """Each tensor is judged against a limit of its own, which the larger ones exceed."""
+    count, device = len(step.sources), step.selection.device
+    shares = Shares(count, device, 4.0, 10.0, torch.arange(1.0, count + 1, device=device), torch.sum)
+    released = phases.Step(step.selection, step.sources, step.hypers, shares=shares, counts=0)
+    released.destinations = step.destinations
+    correction = released.run((phases.point, phases.measure_by_shares, phases.prepare)).correction
+    assert correction is not None and correction.factor is not None
+    return correction.factor.cpu()
 
 
 def _scratch_slot(

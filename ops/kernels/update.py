@@ -28,6 +28,7 @@ from halfstep.ops.tensors import memory
 
 _UPDATE_CHUNKS = 1  # the second kind of chunk in a selection; the norm's is the first
 _LINE_ITEMS = SCRATCH_FLOATS + 1
+_NO_JUDGING = abi.Judging()
 _group = attrgetter("group")
 
 
@@ -147,7 +148,7 @@ class KernelUpdate:
             chunk_blocks=self._runtime.update_chunk_blocks,
             prepared=tables.prepared.data_ptr(),
         )
-        self._buffers = [tables.prepared]
+        self._buffers, self._judging = [tables.prepared], _NO_JUDGING
         self._layerwise = [batch for batch in self._batches if batch.rule.layerwise]
         if self._layerwise:
             shapes = (self.selection.first_chunks[_UPDATE_CHUNKS][-1], 2), (tables.count, 2)
@@ -156,7 +157,7 @@ class KernelUpdate:
             self._buffers += [partials, self._layer_sums]
 
     def point(self, step: Step) -> None:
-        indices = self.selection.indices
+        indices, self._judging = self.selection.indices, _NO_JUDGING
         destinations = list(map(step.destinations.__getitem__, indices)) if step.destinations else []
         self.selection.point_at(list(map(step.sources.__getitem__, indices)), destinations)
         self._runtime.hold(self._buffers)
@@ -175,20 +176,28 @@ class KernelUpdate:
     def decide_each(self, step: Step, shares: Shares) -> bool:
         if shares.sums.device != self._runtime.device:
             return False
-        self.tables.lists.decide_each(self.selection, shares.scale, shares.limits, shares.sums, shares.correction)
+        shard_sum, partials = step.selection.shard_sum, None
+        if shard_sum is None:
+            partials = self.tables.lists.partial_sums(self.selection)
+        else:
+            shares.note(shard_sum(self.square_sums(step)))
+        self._runtime.hold([shares.scale, shares.limits, shares.sums, shares.skipped, shares.factors])
+        self._judging = abi.Judging(
+            shares.limits.data_ptr(), partials, shares.sums.data_ptr(), abi.scalar(shares.scale)
+        )
         return True
 
     def prepare(self, step: Step) -> None:
         """Counts the step and works out its coefficients."""
         device = self._runtime.device
-        args = abi.PrepareArgs(self._args.rows, prepared=self._args.prepared)
+        args = abi.PrepareArgs(self._args.rows, prepared=self._args.prepared, judging=self._judging)
         args.counts, args.noise_salt = step.counts, step.noise_salt
         if step.correction is not None:
             skipped, factor = step.correction
             skipped, factor = skipped.to(device), None if factor is None else factor.to(device, torch.float64)
             args.skipped, args.factor, args.per_slot = skipped.data_ptr(), abi.address_of(factor), skipped.dim()
         for batch, groups in self._by_rule:
-            args.selection = self.selection.struct(_UPDATE_CHUNKS, batch.start, batch.stop)
+            args.selection = self.selection.struct(0, batch.start, batch.stop)
             self._prepare_rule(args, batch, groups, step.hypers)
             step.counted.append(self.selection.indices[batch.start : batch.stop])
 
@@ -250,6 +259,7 @@ class KernelUpdate:
         words = ctypes.sizeof(abi.Scalar) // 8 + len(names)
         per_launch = abi.HYPER_WORDS // words
         kernel = self._runtime.kernel(batch.program, "prepare")
+        items = -(-(batch.stop - batch.start) // (abi.SUMMING_SLOTS if self._judging.partials else abi.PREPARE_SLOTS))
         for launch, numbers in itertools.groupby(sorted(groups), lambda number: number // per_launch):
             args.first_group, args.group_count = launch * per_launch, per_launch
             rates = {number: abi.readable_on(self._runtime.device, hypers[number].lr) for number in numbers}
@@ -257,4 +267,4 @@ class KernelUpdate:
                 others = struct.pack(f"{len(names)}d", *(getattr(hypers[number], name) for name in names))
                 place = ctypes.addressof(args.hyper) + 8 * words * (number - args.first_group)
                 ctypes.memmove(place, bytes(abi.scalar(rate)) + others, 8 * words)
-            self._runtime.launch(kernel, args, -(-(batch.stop - batch.start) // abi.PREPARE_SLOTS))
+            self._runtime.launch(kernel, args, items)

@@ -45,7 +45,7 @@ class Update(Protocol):
         """A shortcut for when it sees every gradient whole: sets the step's `result` and `sums`, or returns False."""
 
     def decide_each(self, step: Step, shares: Shares) -> bool:
-        """The same shortcut for clipping by shares: fills in their `sums` and `correction`."""
+        """The same for clipping by shares, and over shards too. `prepare` completes their `sums` and `correction`."""
 
     def prepare(self, step: Step) -> None:
         """If this counts the step, it lists the slots in `step.counted`."""

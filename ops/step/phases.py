@@ -79,7 +79,8 @@ def measure_by_shares(step: Step) -> None:
     """The same for each tensor by itself, when the other gradients do not exist yet."""
     if (shares := step.shares) is None:
         return
-    if (sole := step.selection.sole_update) and sole.decide_each(step, shares):
+    first, *others = step.selection.updates
+    if not others and first.decide_each(step, shares):
         step.correction = shares.correction
     else:
         step.correction = shares.include(_square_sums(step))

@@ -40,7 +40,8 @@ class Shares:
     ) -> None:
         dtype = scalar_dtype(device)
         self.scale, self.sums = scalar_on(device, scale), memory.zeros((count,), dtype, device)
-        self.correction = Correction(memory.zeros((count,), torch.bool, device), memory.empty((count,), dtype, device))
+        self.skipped, self.factors = memory.zeros((count,), torch.bool, device), memory.empty((count,), dtype, device)
+        self.correction = Correction(self.skipped, self.factors)
         self._total, self._clips = total, history is not None
         if history is None or not max_norm:
             self.limits = torch.zeros_like(self.sums)  # which the kernels take for no limit
@@ -52,16 +53,18 @@ class Shares:
         shares = torch.where(has_history, (1 - _EVEN_PART) * known + _EVEN_PART * even, even)
         self.limits = shares.sqrt() * max_norm
 
+    def note(self, sums: Tensor) -> None:
+        """Takes some slots' sums of squares, with zeros for the others. A bucket that failed may come again."""
+        torch.maximum(self.sums, sums.to(self.sums), out=self.sums)
+
     def include(self, sums: Tensor) -> Correction:
-        """For some slots' sums of squares, with zeros for the others."""
-        sums = sums.to(self.sums.device, self.sums.dtype)
-        self.sums += sums
-        _, skipped, factor = judge(sums, self.scale, self.limits if self._clips else None)
+        self.note(sums)
+        _, skipped, factor = judge(self.sums, self.scale, self.limits if self._clips else None)
         return Correction(skipped, factor)
 
     def record_stream(self, stream: torch.Stream) -> None:
         """For a step that ends on another stream than the one that began it."""
-        for tensor in (*vars(self).values(), *self.correction):
+        for tensor in vars(self).values():
             if isinstance(tensor, Tensor) and tensor.device == stream.device:
                 tensor.record_stream(stream)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -34,11 +35,32 @@ from halfstep.optimizers.state.store import Member, StateStore
 from halfstep.torch_compat import zero_all
 
 _SALT_SPACING = 0x2545F491
+_batches = attrgetter("batches")
 _CODES, _SCALES = CODED_GRADIENT.key, CODED_GRADIENT.scale_key
 
-# For each parameter, the codes, their scales, and the shape and device that they were made for.
-# Offloading moves only the codes: emptying a buffer clears its scales, and the host would have to wait to do that.
-_Buffers = dict[Tensor, dict[str, Any]]
+
+@dataclass
+class _Buffer:
+    """One parameter's sum of gradients.
+
+    Offloading moves only the codes: emptying a buffer clears its scales, and the host would have to wait to do that.
+    """
+
+    made_for: tuple[torch.Size, torch.device]
+    tensors: dict[str, Any]  # the codes and their scales
+    param: Tensor  # held, so that its id stays its own
+    batches: int = 0
+
+    def check(self) -> bool:
+        """Whether it still fits its parameter. Gradients that it holds must."""
+        local = local_part(self.param)
+        fits = self.made_for == (local.shape, local.device)
+        if self.batches and not fits:
+            raise RuntimeError("A parameter changed its shape or device while its gradient was waiting in 8 bits.")
+        return fits
+
+
+_Buffers = dict[int, _Buffer]  # by the id of the parameter
 
 
 def _add(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
@@ -55,19 +77,19 @@ def adding_stage(gradient: MomentFormat) -> Stage:
 
 
 class _AccumulatingStep(OpenStep):
-    def __init__(self, captured: bool, buffers: _Buffers) -> None:
+    def __init__(self, captured: bool) -> None:
         super().__init__(captured)
-        self.batches: dict[Tensor, int] = {}  # that each buffer holds
-        self._buffers = buffers
+        self.filled: _Buffers = {}
 
-    def empty(self, params: list[Tensor]) -> None:
-        for param in params:
-            del self.batches[param]
-        if params:
-            zero_all([self._buffers[param][_SCALES] for param in params])
+    def empty(self, keys: Iterable[int]) -> None:
+        buffers = list(map(self.filled.pop, keys))
+        for buffer in buffers:
+            buffer.batches = 0
+        if buffers:
+            zero_all([buffer.tensors[_SCALES] for buffer in buffers])
 
     def close(self) -> None:
-        self.empty(list(self.batches))
+        self.empty(list(self.filled))
 
 
 class Int8Gradients(HookedGradients[_AccumulatingStep]):
@@ -81,7 +103,7 @@ class Int8Gradients(HookedGradients[_AccumulatingStep]):
         self.planner = Planner(store, functools.partial(_update_from_buffer, store, self._buffers), coded=True)
 
     def check_idle(self) -> None:
-        if self.open is not None and (self.open.buckets or self.open.batches):
+        if self.open is not None and (self.open.buckets or self.open.filled):
             raise RuntimeError(
                 "Gradients are waiting in 8 bits. Call step() or zero_grad() before changing `gradients`."
             )
@@ -98,13 +120,13 @@ class Int8Gradients(HookedGradients[_AccumulatingStep]):
     def zero_grad(self, ids: set[int] | None = None) -> None:
         if (step := self.open) is None:
             return
-        held = set(map(id, step.batches)).union(*(bucket.grads for bucket in step.buckets.values()))
+        held = set(step.filled).union(*(bucket.grads for bucket in step.buckets.values()))
         if ids is not None and held - ids:
             for bucket in step.buckets.values():
                 for key in ids & bucket.grads.keys():
                     bucket.elements -= bucket.grads.pop(key)[0].numel()
             self.streams.follow_all()
-            step.empty([param for param in step.batches if id(param) in ids])
+            step.empty(ids & step.filled.keys())
         else:
             self.abandon()
 
@@ -119,7 +141,7 @@ class Int8Gradients(HookedGradients[_AccumulatingStep]):
         return (0 if offloaded else math.prod(CODED_GRADIENT.stored_shape(grid))) + 4 * lines * blocks_in(length)
 
     def begin(self, captured: bool, scale: float | Tensor | None) -> _AccumulatingStep:
-        return _AccumulatingStep(captured, self._buffers)
+        return _AccumulatingStep(captured)
 
     def enter_backward(self, step: _AccumulatingStep) -> None:
         if step.has_failed:
@@ -134,33 +156,30 @@ class Int8Gradients(HookedGradients[_AccumulatingStep]):
             self.flush(step)
 
     def consume(self, step: _AccumulatingStep, grads: dict[int, Tensor]) -> None:
-        params = {position: self._adder.params[position] for position in grads}
-        self._refuse_changed(step, params.values())
         selection, sources = self._adder.select(grads)
+        buffers = {position: self._buffers[id(self._adder.params[position])] for position in grads}
         # The step count and the number of the batch pick the random bits, so a resumed run draws the same ones.
-        counts = [step.batches.get(param, 0) for param in params.values()]
+        salt = (1 + max(map(_batches, buffers.values()))) * _SALT_SPACING
         self.before_running(selection, sources, self._adder)
         try:
-            self._adder.run(
-                phases.accumulate(selection, sources, (1 + max(counts)) * _SALT_SPACING), phases.ONE_PASS, grads
-            )
+            self._adder.run(phases.accumulate(selection, sources, salt), phases.ONE_PASS, grads)
         finally:
-            added = zip(params.items(), counts, strict=True)
-            step.batches.update({param: count + 1 for (position, param), count in added if position not in grads})
+            for position, buffer in buffers.items():
+                if position not in grads:
+                    buffer.batches += 1
+                    step.filled[id(buffer.param)] = buffer
 
     def step(self, scale: float | Tensor | None) -> Outcome:
         with self.lock:
-            self.attach()
             settings, step = self.store.settings(scale), self.resume(scale)
             self._adder.follow_groups(settings.recipes)
             self.drain(step)
-            self._refuse_changed(step, step.batches)
-            params = {position: param for position, param in enumerate(self.store.params) if param in step.batches}
-            codes = {position: self._buffers[param][_CODES] for position, param in params.items()}
+            keys = {position: key for position, key in enumerate(map(id, self.store.params)) if key in step.filled}
+            codes = {position: step.filled[key].tensors[_CODES] for position, key in keys.items()}
             try:
                 outcome = self.whole_step(settings, codes)
             finally:
-                step.empty([param for position, param in params.items() if position not in codes])
+                step.empty([key for position, key in keys.items() if position not in codes])
             self.abandon()
             return outcome
 
@@ -175,12 +194,6 @@ class Int8Gradients(HookedGradients[_AccumulatingStep]):
     def _follow_groups(self) -> None:
         self._adder.follow_groups(list(map(self.store.rules.recipe_for, self.store.groups)))
 
-    def _refuse_changed(self, step: _AccumulatingStep, params: Any) -> None:
-        for param in params if step.batches else ():
-            buffer, local = self._buffers.get(param), local_part(param)
-            if buffer and buffer["of"] != (local.shape, local.device) and param in step.batches:
-                raise RuntimeError("A parameter changed its shape or device while its gradient was waiting in 8 bits.")
-
 
 def _grid(param: Tensor) -> tuple[int, int]:
     """That of scaled moments, if the parameter could have them, because one kernel walks both."""
@@ -189,29 +202,32 @@ def _grid(param: Tensor) -> tuple[int, int]:
 
 def _buffer_as_state(store: StateStore, buffers: _Buffers, param: Tensor) -> dict[str, Any]:
     """With the parameter's own step count, which picks the random bits."""
-    return {**buffers[param], "step": dict.get(store.states.get(param) or {}, "step")}
+    return {**buffers[id(param)].tensors, "step": dict.get(store.states.get(param) or {}, "step")}
 
 
 def _add_to_buffer(store: StateStore, buffers: _Buffers, member: Member, source: Tensor) -> Binding:
     param, local, grid = member.param, local_part(member.param), _grid(member.param)
+    fits = id(param) in buffers and buffers[id(param)].check()
     stages = [adding_stage(plain_gradient(source.dtype))]
-    backend, buffer = backend_for(store, member, stages, source), buffers.setdefault(param, {})
+    backend = backend_for(store, member, stages, source)
     store.settle(member)
     home = torch.device("cpu") if offloads(param, member.recipe) else local.device
-    if buffer.get("of") != (local.shape, local.device):
+    if not fits:
         codes = memory.zeros(CODED_GRADIENT.stored_shape(grid), torch.int8, home)
         scales = memory.zeros((grid[0], blocks_in(grid[1])), torch.float32, local.device)
-    else:
-        codes, scales = buffer[_CODES], buffer[_SCALES]
+        buffers[id(param)] = _Buffer((local.shape, local.device), {_CODES: codes, _SCALES: scales}, param)
+    tensors = buffers[id(param)].tensors
+    codes = tensors[_CODES]
     if codes.device != home or (home != local.device and not is_on_host_for(codes, local.device)):
         store.staging_for(param).wait()
         with store.explaining_host_memory():
-            codes = codes.to(home) if home == local.device else host_copy(codes, local.device)
-    buffer.update({_CODES: codes, _SCALES: scales, "of": (local.shape, local.device)})
+            tensors[_CODES] = codes.to(home) if home == local.device else host_copy(codes, local.device)
     owner = weakref.proxy(store)
     return Binding(stages, backend, lambda: _buffer_as_state(owner, buffers, param), grid)
 
 
 def _update_from_buffer(store: StateStore, buffers: _Buffers, member: Member, codes: Tensor) -> Binding:
-    binding, buffer = update_from(store, member, codes, CODED_GRADIENT), buffers[member.param]
-    return replace(binding, grid=_grid(member.param), gradient_scales=buffer[_SCALES])
+    buffer = buffers[id(member.param)]
+    buffer.check()
+    binding = update_from(store, member, codes, CODED_GRADIENT)
+    return replace(binding, grid=_grid(member.param), gradient_scales=buffer.tensors[_SCALES])

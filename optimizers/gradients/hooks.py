@@ -9,6 +9,7 @@ import weakref
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -32,6 +33,8 @@ from halfstep.torch_compat import current_backward, never_compiled
 # A bucket is full at this share of the trained elements, so its gradients cost about 0.06 bytes for each.
 _BUCKETS = 32
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 1 << 17, 1 << 25
+
+_traits = attrgetter("requires_grad", "__class__")  # a lazy parameter changes its class when it gets a shape
 
 Step = TypeVar("Step", bound=OpenStep)
 
@@ -87,9 +90,9 @@ class HookedGradients(GradientMode, Generic[Step]):
                 f"To take them back, set optimizer.gradients = {self.name!r}."
             )
         params = self.store.params
-        trained = [param.requires_grad and not is_lazy(param) for param in params]
-        if (outline := (list(map(id, params)), trained, self.store.norm_ranks)) != self._outline:
-            self._lay_out(params, trained)
+        outline = list(map(id, params)), list(map(_traits, params)), self.store.norm_ranks
+        if outline != self._outline:
+            self._lay_out(params, [param.requires_grad and not is_lazy(param) for param in params])
             self._outline, self._checked = outline, False
 
     def detach(self) -> None:

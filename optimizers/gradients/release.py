@@ -9,27 +9,24 @@ from halfstep.ops.errors import warn_once
 from halfstep.ops.step import phases
 from halfstep.ops.step.result import StepResult, scalar_dtype
 from halfstep.ops.step.shares import Shares
-from halfstep.ops.tensors import memory
-from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.common.callers import grad_scaler_refusal
 from halfstep.optimizers.common.parameters import is_trainable
 from halfstep.optimizers.engine.interrupts import uninterrupted
 from halfstep.optimizers.engine.outcome import Outcome
 from halfstep.optimizers.gradients import scales
+from halfstep.optimizers.gradients.history import History
 from halfstep.optimizers.gradients.hooks import HookedGradients
 from halfstep.optimizers.gradients.observers import takers
 from halfstep.optimizers.gradients.open_step import OpenStep
 from halfstep.optimizers.gradients.recomputation import UpdatedWeights, guarded_class
 from halfstep.optimizers.state.store import Settings, StateStore
-from halfstep.torch_compat import copy_all
-
-SHARE_KEY = "grad_share"
 
 
 class _ReleasedStep(OpenStep):
     def __init__(self, captured: bool, params: list[Tensor], settings: Settings, updated: UpdatedWeights) -> None:
         super().__init__(captured)
         self.params, self.settings, self.updated = params, settings, updated
+        self.trained = list(map(is_trainable, params))
         self.scaler: object = None
         self.shares: Shares | None = None
         self.applied: set[int] = set()  # positions
@@ -44,6 +41,7 @@ class ReleasedGradients(HookedGradients[_ReleasedStep]):
     def __init__(self, store: StateStore) -> None:
         super().__init__(store)
         self._guarded_class = guarded_class(store.weak_namer())
+        self._history = History(store)
         scales.observe_grad_scaler()
 
     def check_idle(self) -> None:
@@ -61,7 +59,7 @@ class ReleasedGradients(HookedGradients[_ReleasedStep]):
 
     def add_state(self, param: Tensor) -> None:
         if self.store.groups[0]["max_grad_norm"]:
-            self._share_of(param)
+            self._history.add_to_state(param)
 
     def bytes_for(self, param: Tensor, offloaded: bool) -> int:
         return 0
@@ -128,25 +126,12 @@ class ReleasedGradients(HookedGradients[_ReleasedStep]):
             "finish it."
         )
 
-    def _share_of(self, param: Tensor) -> Tensor:
-        state, device = self.store.states[param], local_part(param).device
-        share = dict.get(state, SHARE_KEY)
-        if not (isinstance(share, Tensor) and (share.device, share.dtype) == (device, torch.float32)):
-            share = state[SHARE_KEY] = memory.zeros((), torch.float32, device).add_(float(share or 0))
-        return local_part(share)
-
     def _shares(self, step: _ReleasedStep) -> Shares | None:
         settings, device, history = step.settings, self.store.device, None
         if not settings.measures:
             return None
         if settings.max_norm:
-            zero, absent = (torch.full((), value, dtype=torch.float32, device=device) for value in (0, -1))
-            states = map(self.store.states.get, step.params)
-            known = [
-                dict.get(state or {}, SHARE_KEY, zero) if is_trainable(param) else absent
-                for param, state in zip(step.params, states, strict=True)
-            ]
-            history = torch.stack([t if t.device == device else local_part(t).to(device) for t in known] or [absent])
+            history = self._history.read(step.params, step.trained)
         divisor, even = 1.0 if settings.scale is None else settings.scale, self._even_shares(device)
         return Shares(max(len(step.params), 1), device, divisor, settings.max_norm, history, self.store.total, even)
 
@@ -193,11 +178,7 @@ class ReleasedGradients(HookedGradients[_ReleasedStep]):
             shares.record_stream(stream)
         result, history = shares.conclude()
         if history is not None:
-            states = self.store.states
-            stepped = [i for i, param in enumerate(step.params) if states.get(param) and is_trainable(param)]
-            values = history.float().unbind()
-            if stepped:
-                copy_all([self._share_of(step.params[i]) for i in stepped], [values[i] for i in stepped])
+            self._history.write(step.params, step.trained, history)
         self.abandon()
         return Outcome(result, shares.sums, shares.scale, step.applied)
 

@@ -17,6 +17,7 @@ class UnknownOptionError(ConfigError, TypeError):
 def describe_unknown(kind: str, name: object, choices: Iterable[str]) -> str:
     """The message for a name that is not one of `choices`."""
     choices = sorted(choices)
-    close = difflib.get_close_matches(str(name), choices, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
+    folded = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+    hint = f" Did you mean {folded[close[0]]!r}?" if close else ""
     return f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices) or '(none)'}."
