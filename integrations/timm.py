@@ -18,8 +18,12 @@ def register_optimizers() -> list[str]:
     for name in OPTIMIZERS.names():
         cls = OPTIMIZERS.entry_for(name).cls
         if issubclass(cls, FusedOptimizer):
-            takes = {f"has_{key}": key in inspect.signature(cls).parameters for key in ("eps", "betas", "momentum")}
+            accepted = inspect.signature(cls).parameters
+            takes = {f"has_{key}": key in accepted for key in ("eps", "betas", "momentum")}
+            # timm's schedule gives Adafactor its rate.
+            defaults = {"relative_step": False, "scale_parameter": False} if "relative_step" in accepted else None
             names.append(f"halfstep-{name}".replace("_", "-"))
             if names[-1] not in default_registry.list_optimizers():
-                default_registry.register(OptimInfo(names[-1], cls, f"halfstep's fused {cls.__name__}", **takes))
+                description = f"halfstep's fused {cls.__name__}"
+                default_registry.register(OptimInfo(names[-1], cls, description, defaults=defaults, **takes))
     return names

@@ -149,7 +149,8 @@ def test_timm(installed_apart):
     assert [group["weight_decay"] for group in names["optimizer"].param_groups] == [0, 0.05]
     assert_steps(names["optimizer"], lr=1e-4, moments="int8")
     for name in names["register_optimizers"]():
-        optimizer = names["timm"].optim.create_optimizer_v2(runs.Regression(), name, lr=0.5, eps=1e-7, betas=(0.8, 0.9))
+        eps = (1e-7, 1e-3) if name == "halfstep-adafactor" else 1e-7
+        optimizer = names["timm"].optim.create_optimizer_v2(runs.Regression(), name, lr=0.5, eps=eps, betas=(0.8, 0.9))
         assert isinstance(optimizer, halfstep.FusedOptimizer) and optimizer.param_groups[0]["lr"] == 0.5
 
 
