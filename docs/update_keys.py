@@ -20,6 +20,7 @@ MEANINGS = {
     "optimizer.ema_storage": "`fp32`, or `offset` in two bytes",
     "optimizer.second_moment": "`full`, or `factored` into rows and columns",
     "optimizer.offload": "Keeps the state in the host's memory",
+    "optimizer.offload_buffer_mb": "The most GPU memory that it passes through",
     "optimizer.rounding": "`stochastic` or `nearest`",
     "optimizer.backend": "`fused` insists on the kernels, `portable` uses torch's operations, and `auto` chooses",
     "optimizer.adam_betas": "The constructor's `betas`",

@@ -68,9 +68,11 @@ def build_optimizer(config: Any, params: Any, **overrides: Any) -> Optimizer:
     run = {name: overrides.pop(name) for name in _RUN_SETTINGS if name in overrides and name not in fields}
     if "lr" in run:
         run["lr"] = parse_option("lr", run["lr"])
-    if not issubclass(entry.cls, FusedOptimizer):
-        for name in run.keys() - inspect.signature(entry.cls).parameters.keys() - {"lr"}:
-            raise ConfigError(f"The optimizer {entry.name!r} takes no {name}. halfstep.MasterWeights can clip for it.")
+    foreign = not issubclass(entry.cls, FusedOptimizer)
+    if foreign and (names := run.keys() - inspect.signature(entry.cls).parameters.keys() - {"lr"}):
+        raise ConfigError(
+            f"The optimizer {entry.name!r} takes no {min(names)}. halfstep.MasterWeights can clip for it."
+        )
     _, settings = OPTIMIZERS.resolve(config, **overrides)
     if not settings.takes_lr():
         run.pop("lr", None)

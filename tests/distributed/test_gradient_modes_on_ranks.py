@@ -109,8 +109,9 @@ def test_each_mode_under_fsdp2_equals_one_process():
 @on_ranks(4)
 def test_each_mode_under_hybrid_sharding_equals_one_process():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replica", "shard"))
-    for mode in MODES:
-        compare(Run(sharded(mesh), mode, **INT4), Run(Model(), mode, **INT4))
+    with pytest.warns(RuntimeWarning, match="Under HSDP, torch keeps every reduced gradient"):
+        for mode in MODES:
+            compare(Run(sharded(mesh), mode, **INT4), Run(Model(), mode, **INT4))
 
 
 @on_ranks(2)
@@ -165,10 +166,11 @@ def resume_each_mode(folder, exact):
         for weight, expected in zip(run.weights(), weights, strict=True):
             assert (weight - expected).abs().mean() <= (0 if exact else 1e-6)
         loss = run.model(0).detach()  # after which FSDP2 keeps the root's weights gathered
-        with torch.no_grad(), run.optimizer.averaged_weights(run.model):
-            expected = sum((a.bfloat16().float() * direction_of(a.shape, 0)).sum() for a in averages)
-            assert float(run.model(0)) == pytest.approx(float(expected), abs=1e-3 if exact else 0.1)
-        assert torch.equal(run.model(0), loss)
+        expected = sum((a.bfloat16().float() * direction_of(a.shape, 0)).sum() for a in averages)
+        for model in run.model, None:
+            with torch.no_grad(), run.optimizer.averaged_weights(model):
+                assert float(run.model(0)) == pytest.approx(float(expected), abs=1e-3 if exact else 0.1)
+            assert torch.equal(run.model(0), loss)
 
 
 def test_each_mode_resumes_through_a_distributed_checkpoint(tmp_path):

@@ -10,6 +10,7 @@ import signal
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -139,6 +140,19 @@ def test_a_checkpoint_loads_with_either_setting(saver, loader, gpu):
         train(optimizer, [2])
     assert_same(resumed, unbroken)
     assert_same(copied, unbroken)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(("saver", "loader"), [(SMALL_BUFFER, {}), ({}, SMALL_BUFFER)])
+def test_so_does_a_distributed_checkpoint(saver, loader, gpu, tmp_path):
+    unbroken = train(build(gpu, shapes=SHAPES[:1], **INT8, **saver), [1])
+    resumed = build(gpu, shapes=SHAPES[:1], **INT8, **loader)
+    resumed.prepare()
+    dcp.save({"weights": params_of(unbroken), "optimizer": unbroken}, checkpoint_id=tmp_path)
+    with torch.no_grad():
+        dcp.load({"weights": params_of(resumed), "optimizer": resumed}, checkpoint_id=tmp_path)
+    assert resumed.state[params_of(resumed)[0]]["exp_avg"].is_cpu == bool(loader)
+    assert_same(train(resumed, [2]), train(unbroken, [2]))
 
 
 def test_values_are_read_and_written_as_ever(gpu):
