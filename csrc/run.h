@@ -35,7 +35,9 @@ struct Run {
   void* data[kOperands];
   float scales[kOperands];
   void* held[kOperands];  // see At
-  const float* roots[2];  // see kRoots
+  // See kRoots. Each element's root is its item here times the factor.
+  const float* roots[2];
+  float root_factors[2] = {1, 1};
 
   template <int N>
   HS_INLINE At<OperandType<N>> at(int i) const {
@@ -47,20 +49,25 @@ struct Run {
   }
   HS_INLINE Weight weight(int i) const { return Weight(at<kWeight>(i), at<kExtra>(i)); }
 
+  HS_INLINE Real factored_root(int age, int i) const {
+    return load(halfstep::at(roots[age], i)) * root_factors[age];
+  }
   HS_INLINE void decode_moments(int i, Real* moments) const {
+    Real values[kMaxMoments];  // so that no store comes between two loads of the same codes
     for_each_moment([&](auto n, auto format) {
       if constexpr (kSame<decltype(format), FactoredMoment>) {
-        moments[n] = load(halfstep::at(roots[0], i));
+        values[n] = factored_root(0, i);
       } else {
-        moments[n] = format.decode(moment(n, i), scales[kMoment0 + n]);
+        values[n] = format.decode(moment(n, i), scales[kMoment0 + n]);
       }
-      if constexpr (kDivisor<decltype(format)> >= 0) moments[n] *= stored_root<kDivisor<decltype(format)>>(i);
+      if constexpr (kDivisor<decltype(format)> >= 0) values[n] *= stored_root<kDivisor<decltype(format)>>(i);
     });
+    for_each_moment([&](auto n, auto) { moments[n] = values[n]; });
   }
   template <int N>
   HS_INLINE Real stored_root(int i) const {
     if constexpr (kSame<Moment<N>, FactoredMoment>) {
-      return load(halfstep::at(roots[1], i));
+      return factored_root(1, i);
     } else {
       return Moment<N>::decode_root(at<kMoment0 + N>(i), scales[kMoment0 + N]);
     }
@@ -224,16 +231,16 @@ HS_INLINE void update_run(Run& run, const Prepared& step, float layer_factor, i6
 }
 
 // Adds up the squares of the weights and of the update that `update_run` will make. It writes nothing,
-// so the update needs no buffer. An element that is not finite is left out, and is lost alone.
-template <int Length>
+// so the update needs no buffer. If `Careful`, an element that is not finite is left out, and is lost alone.
+template <int Length, bool Careful = true>
 HS_INLINE void add_layer_squares(const Run& run, const Prepared& step, Real& weights, Real& deltas) {
   HS_UNROLL_RUN
   for (int i = 0; i < Length / kLanes; ++i) {
     Real moments[kMaxMoments];
     run.decode_moments(i, moments);
     const Real weight = run.weight(i).value, delta = run.direction(step, i, weight, moments);
-    weights += finite_or_zero(weight * weight);
-    deltas += finite_or_zero(delta * delta);
+    if (kMeasuresWeights) weights += Careful ? finite_or_zero(weight * weight) : weight * weight;
+    deltas += Careful ? finite_or_zero(delta * delta) : delta * delta;
   }
 }
 

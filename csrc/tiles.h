@@ -16,6 +16,7 @@ struct Tile {
   int height, width;
   float *row_norms, *column_norms;
 
+  Tile() = default;
   HS_INLINE Tile(const Factors& factors, float* scratch, i64 item) {
     const i64 across = divided(item, factors.strips), strip = item - across * factors.strips;
     const i64 group = divided(across, factors.bands), band = across - group * factors.bands;
@@ -70,7 +71,8 @@ HS_INLINE float one_element(const ListChunk& chunk, i64 element) {
     const GradientCode lanes[4 * kLanes] = {read<GradientCode>(chunk.source + position)};
     value = CodedGradient::decode(at(lanes), row.scales[position / kBlockSize]);
   } else {
-    const i64 offset = row.source_layout ? offset_of(row.source_layout, element) : element;
+    const i64 offset =
+        row.source_layout ? Position(row.source_layout, element).offset(row.source_layout) : element;
     with_dtype(row.source_dtype, [&](auto type) {
       using T = decltype(type);
       const T lanes[2 * kLanes] = {reinterpret_cast<const T*>(chunk.source)[offset]};

@@ -70,6 +70,7 @@ class Rule:
 
     With `direction`, which takes the arguments of `delta`, a first pass finds the root mean squares of each weight
     and of that direction. `delta` gets them as `h.weight_rms` and `h.direction_rms`, and the struct in `adapt`.
+    Without `needs_weight_rms`, the rule ignores the first of them, and that pass need not read the weights.
     """
 
     moments: tuple[Moment, ...]
@@ -80,6 +81,7 @@ class Rule:
     layer_factor: Callable[[Hyper, Tensor, Tensor], Tensor] | None = None
     needs_count: bool = field(default=True, kw_only=True)
     needs_lr: bool = field(default=True, kw_only=True)
+    needs_weight_rms: bool = field(default=True, kw_only=True)
     factoring: Factoring | None = field(default=None, kw_only=True)
     direction: Callable[[Hyper, Tensor, Tensor, Tensor, list[Tensor]], Tensor] | None = field(
         default=None, kw_only=True

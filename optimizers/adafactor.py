@@ -49,6 +49,9 @@ class AdafactorConfig(FusedConfig):
     def takes_lr(self) -> bool:
         return not self.relative_step
 
+    def keywords(self) -> dict[str, Any]:
+        return {**super().keywords(), "lr": 1e-3 if self.takes_lr() else None}
+
 
 @register_optimizer("adafactor", dataclass=AdafactorConfig)
 @describe_options
@@ -116,11 +119,13 @@ class Adafactor(FusedOptimizer):
         )
 
     def rule(self, group: Group) -> Rule:
+        if group["lr"] is None and not group["relative_step"]:
+            raise ConfigError("Adafactor needs an lr, or relative_step=True to choose its own.")
         if not parse_in_range("clip_threshold", group["clip_threshold"], math.inf, closed=True):
             raise ConfigError("clip_threshold must be above 0.")
         if not -100 <= parse_number("decay_rate", group["decay_rate"]) <= 0:
             raise ConfigError(f"decay_rate must be from -100 to 0, such as -0.8, not {group['decay_rate']!r}.")
-        return _rule(group["beta1"] is not None, not group["relative_step"])
+        return _rule(group["beta1"] is not None, not group["relative_step"], bool(group["scale_parameter"]))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -147,9 +152,9 @@ def _direction(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: li
     return grad / (moments[-1] if h.factored else moments[-1].sqrt()).clamp(min=_SMALLEST_ROOT)
 
 
-def _delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
+def _delta(scales: bool, h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
     size = step.rsqrt().clamp(max=1e-6 * step if h.warmup_init else 0.01) if h.relative_step else h.lr
-    size = size * h.weight_rms.clamp(min=h.eps2) if h.scale_parameter else size
+    size = size * h.weight_rms.clamp(min=h.eps2) if scales else size
     change = size / (h.direction_rms / h.clip_threshold).clamp(min=1) * _direction(h, step, weight, grad, moments)
     if len(moments) == 2:
         change = moments[0] = h.beta1 * moments[0] + (1 - h.beta1) * change
@@ -157,14 +162,15 @@ def _delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[T
 
 
 @functools.cache
-def _rule(momentum: bool, needs_lr: bool) -> Rule:
+def _rule(momentum: bool, needs_lr: bool, scales: bool) -> Rule:
     return Rule(
         (*[Moment("exp_avg")] * momentum, Moment("exp_avg_sq", squared=True)),
         (*_HYPERPARAMETERS, *["beta1"] * momentum),
-        _delta,
+        functools.partial(_delta, scales),
         '#include "rules/adafactor.h"',
-        f"Adafactor<{cpp_bool(momentum)}>",
+        f"Adafactor<{cpp_bool(momentum)}, {cpp_bool(scales)}>",
         needs_lr=needs_lr,
+        needs_weight_rms=scales,
         factoring=Factoring("exp_avg_sq", _averaging, everywhere=True),
         direction=_direction,
     )

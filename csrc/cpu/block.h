@@ -17,11 +17,10 @@ constexpr bool kAllAre<T, 0> = true;
 
 HS_INLINE bool lanes_alternate() { return kLanes == 8 && kAllAre<bf16> && !kFactored; }
 
-// With narrow moments, a whole block unrolled is too much for the cache of decoded instructions, which two
-// hardware threads share.
-constexpr int kUnrolledGroups = kGroup == 1                                          ? 2
-                                : kBits<Moment0::Stored> % 32 == 0 && !kPackedWeight ? kVectors / kGroup
-                                                                                     : 1;
+// With a narrow moment and its root, a whole block unrolled is too much for the cache of decoded
+// instructions, which two hardware threads share.
+constexpr bool kShortBody = kFactored || (kBits<Moment0::Stored> % 32 == 0 && !kPackedWeight);
+constexpr int kUnrolledGroups = kGroup == 1 ? 2 : kShortBody ? kVectors / kGroup : 1;
 
 // Calls body(its group, its number in the group, its number in the block) for each vector.
 template <class Body>
@@ -36,7 +35,10 @@ HS_INLINE void for_each_vector(const Run& block, Body&& body) {
       group.scales[n] = block.scales[n];
       group.held[n] = held[n];
     });
-    for (int age = 0; age < kRoots; ++age) group.roots[age] = block.roots[age] + first * kLanes;
+    for (int age = 0; age < kRoots; ++age) {
+      group.roots[age] = block.roots[age] + first * kLanes;
+      group.root_factors[age] = block.root_factors[age];
+    }
     HS_UNROLL
     for (int i = 0; i < kGroup; ++i) body(group, i, first + i);
   }

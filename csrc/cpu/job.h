@@ -39,8 +39,15 @@ __attribute__((noinline)) void scatter(const T* block, char* data, const i64* la
                   [&](int i, i64 offset) { write(data + offset * sizeof(T), block[i]); });
 }
 
+// Only for walks that jump. On a contiguous tensor it made a step up to 13% slower, on AMD Zen 3.
+template <class T>
+HS_INLINE void prefetch_block(const char* data, i64 first) {
+  const u64 start = reinterpret_cast<u64>(data) + first * sizeof(T);  // which may lie past the tensor
+  for (u64 byte = 0; byte < kBlockSize * sizeof(T); byte += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(start + byte));
+}
+
 // The block where it lies, if it is whole and contiguous, or else its copy in `spare`.
-// There is no software prefetch: on AMD Zen 3 it made a step up to 13% slower.
 template <class T>
 HS_INLINE T* open_block(T* spare, char* data, const i64* layout, i64 first, int count) {
   if (__builtin_expect(layout || count < kBlockSize, 0)) {

@@ -96,12 +96,12 @@ HS_INLINE void store_bits(At<T> to, Bits x) {
   }
 }
 
-// 4-bit codes, each in the top bits of its lane.
+// 4-bit codes, each in the top bits of its lane, above other bits.
 HS_INLINE Bits load_high4(At<Nibbles> place) {
   const Nibbles* from = address(place);
   Bits words = Bits{} + (kLanes == 4 ? read<u16>(from) : read<u32>(from));
   if constexpr (kLanes == 16) words = lane_numbers() < 8 ? words : Bits{} + read<u32>(from + 4);
-  return words << (28 - lane_numbers() % 8 * 4) & 0xf0000000;
+  return words << (28 - lane_numbers() % 8 * 4);
 }
 
 }  // namespace halfstep

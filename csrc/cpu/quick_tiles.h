@@ -24,13 +24,16 @@ HS_INLINE double measure_quickly(const ListChunk& chunk, const Tile& tile) {
     for (int column = 0; column < tile.width; column += kBlockSize) {
       const int count = lesser(kBlockSize, tile.width - column);
       const T* block = open_block(spare, chunk.source, row.source_layout, first + column, count);
+      prefetch_block<T>(chunk.source, first + column + 2 * row_distance(row));
+      Real* block_columns = columns + column / kLanes;
       const float scale = kCoded ? row.scales[(first + column) / kBlockSize] : 0;
-      for (int offset = 0; offset < count; offset += kChains * kLanes) {
+      HS_UNROLL
+      for (int offset = 0; offset < kBlockSize; offset += kChains * kLanes) {
         HS_UNROLL
         for (int chain = 0; chain < kChains; ++chain) {
           const Real x = decode_gradient(at(block + offset, chain), scale);
           sums[chain] += x * x;
-          columns[(column + offset) / kLanes + chain] += x * x;
+          block_columns[offset / kLanes + chain] += x * x;
         }
       }
     }

@@ -1,6 +1,7 @@
 // The CPU's update kernels, for the rule and formats that kernel_config.h names.
 #include "cpu/job.h"
 #include "cpu/block.h"
+#include "cpu/strides.h"
 #if HS_FACTORED
 #include "factored.h"
 #endif
@@ -8,8 +9,15 @@
 namespace halfstep {
 
 #if HS_FACTORED
-// Each row's part is written in whole vectors, so both sides have a vector to spare.
-HS_INLINE void find_roots(RootWalk walk, float (&roots)[2][kBlockSize + kLanes]) {
+// A block within one row reads the columns' roots where they lie. Any other has its roots multiplied out.
+// Each row's part is then written in whole vectors, so both sides have a vector to spare.
+HS_INLINE void find_roots(RootWalk walk, Run& run, float (&roots)[2][kBlockSize + kLanes]) {
+  const bool in_one_row = walk.column + kBlockSize <= walk.factors.columns;
+  for (int age = 0; age < kRoots; ++age) {
+    run.roots[age] = in_one_row ? walk.column_roots(age) : roots[age];
+    if (in_one_row) run.root_factors[age] = *walk.row_roots(age);
+  }
+  if (in_one_row) return;
   for (int done = 0; done < kBlockSize; walk.next_row()) {
     const bool ended = walk.has_ended();
     const int count =
@@ -31,6 +39,8 @@ HS_INLINE void for_each_block(const UpdateArgs& args, const Chunk& chunk, Body&&
   for_each_operand([&](int n) { row.data[n] = chunk.data(args, n); });
   const i64 begin = chunk.first_block(args), end = begin + args.chunk_blocks;
   alignas(64) char spare[kOperands][kBlockSize * sizeof(float)];
+  Strides strides[kOperands];
+  for_each_operand([&](int n) { strides[n].follow(layout_of(row, n)); });
 
   for (i64 block = begin; block < end; ++block) {
     Place place;
@@ -40,14 +50,12 @@ HS_INLINE void for_each_block(const UpdateArgs& args, const Chunk& chunk, Body&&
     for_each_operand([&](auto index) {
       constexpr int n = decltype(index)::value;
       using T = OperandType<n>;
-      run.data[n] = open_block(reinterpret_cast<T*>(spare[n]), row.data[n], layout_of(row, n),
-                               place.first<T>(row), count);
+      run.data[n] = strides[n].open(reinterpret_cast<T*>(spare[n]), row.data[n], place.first<T>(row), count);
       if constexpr (kHasScales<n>) run.scales[n] = row.scales[n][block];
     });
 #if HS_FACTORED
     alignas(64) float roots[2][kBlockSize + kLanes];
-    find_roots(RootWalk(row.factors, args.scratch.of(chunk.entry), place.element), roots);
-    run.roots[0] = roots[0], run.roots[1] = roots[1];
+    find_roots(RootWalk(row.factors, args.scratch.of(chunk.entry), place.element), run, roots);
 #endif
     body(run, place.element);
     if (!Writes) continue;
@@ -57,8 +65,7 @@ HS_INLINE void for_each_block(const UpdateArgs& args, const Chunk& chunk, Body&&
       if constexpr (n != kGrad) {
         if constexpr (kHasScales<n>) row.scales[n][block] = run.scales[n];
         if (run.data[n] == spare[n]) {
-          scatter(run.at<n>(0).run, row.data[n], layout_of(row, n), place.first<T>(row),
-                  stored_count<T>(count));
+          strides[n].close(run.at<n>(0).run, row.data[n], place.first<T>(row), count);
         }
       }
     });
@@ -107,7 +114,11 @@ HS_KERNEL(layer_squares, UpdateArgs) {
   for_each_block<false>(args, chunk, [&](Run& run, i64) {
     // Summing each block apart keeps the running sums short, and so accurate.
     Real block_weights = {}, block_deltas = {};
-    add_layer_squares<kBlockSize>(run, step, block_weights, block_deltas);
+    add_layer_squares<kBlockSize, false>(run, step, block_weights, block_deltas);
+    if (__builtin_expect(largest_lane(bits_of(block_weights + block_deltas)) >= kExponentBits, 0)) {
+      block_weights = block_deltas = Real{};
+      add_layer_squares<kBlockSize>(run, step, block_weights, block_deltas);
+    }
     weights += block_weights;
     deltas += block_deltas;
   });

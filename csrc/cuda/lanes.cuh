@@ -101,7 +101,7 @@ HS_INLINE Ints load_integer(At<i8> from) {
 HS_INLINE Ints load_integer(At<i16> from) {
   return pick_bytes(word_of(from), 0, 0x9910 + 0x1111 * byte_in_word(from));
 }
-HS_INLINE Bits load_high4(At<Nibbles> from) { return read<u32>(from.run) >> 4 * from.i << 28; }
+HS_INLINE Bits load_high4(At<Nibbles> from) { return read<u32>(from.run) << (28 - 4 * from.i); }
 
 // Stores the bits of x from `Shift` upward, and leaves the word's other elements as they are.
 template <int Shift, class T>

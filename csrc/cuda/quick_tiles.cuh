@@ -18,15 +18,16 @@ HS_INLINE float measure_rows(const ListChunk& chunk, const Tile& tile, float* co
   constexpr int kRowsInFlight = Direct ? 8 / sizeof(T) / (1 + kCoded) : 1;
   const ListRow& row = chunk.row;
   const int column = threadIdx.x % kWarpSize * kPackSize, count = pack_count<kPackSize>(tile.width - column);
-  const i64 start = (kCoded ? code_position(row, tile.first_element) : tile.first_element) + column;
+  const i64 distance = row_distance(row);
+  i64 first = (kCoded ? code_position(row, tile.first_element) : tile.first_element) + column +
+              threadIdx.x / kWarpSize * distance;
   float total = 0;
   HS_ROLLED
   for (int top = threadIdx.x / kWarpSize; top < tile.height; top += kWarps * kRowsInFlight) {
     Pack<T, kPackSize> packs[kRowsInFlight] = {};
     float scales[kRowsInFlight] = {};
     HS_UNROLL
-    for (int line = 0; line < kRowsInFlight; ++line) {
-      const i64 first = start + (top + line * kWarps) * row_distance(row);
+    for (int line = 0; line < kRowsInFlight; ++line, first += kWarps * distance) {
       if (!Direct) {
         packs[line].load(chunk.source, row.source_layout, first, count);
       } else if (count > 0 && top + line * kWarps < tile.height) {
@@ -82,7 +83,10 @@ HS_INLINE double measure_quickly(const ListChunk& chunk, const Tile& tile) {
 }
 
 HS_INLINE double measure_tile(const ListChunk& chunk, float* scratch) {
-  const Tile tile(chunk.row.factors, scratch, chunk.in_tensor);
+  // In shared memory, the tile takes no registers from the loops.
+  __shared__ Tile tile;
+  if (threadIdx.x == 0) tile = Tile(chunk.row.factors, scratch, chunk.in_tensor);
+  __syncthreads();
   if (has_regular_tiles(chunk.row)) {
     const double total = measure_quickly(chunk, tile);
     if (total <= kLargestFloat) return total;

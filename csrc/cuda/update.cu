@@ -51,11 +51,13 @@ HS_INLINE void find_roots(const UpdateArgs& args, const Chunk& chunk, i64 first,
   HS_UNROLL
   for (int age = 0; age < kRoots; ++age) {
     RootWalk walk(chunk.row.factors, global(args.scratch.of(chunk.entry)), first);
-    roots[age].fill([&] {
-      const float root = walk.has_ended() ? 0 : *walk.row_roots(age) * *walk.column_roots(age);
+    HS_ROLLED
+    for (int i = 0; i < kLength; ++i) {
+      staged<float>(i) = walk.has_ended() ? 0 : *walk.row_roots(age) * *walk.column_roots(age);
       if (++walk.column == walk.factors.columns) walk.next_row();
-      return root;
-    });
+    }
+    HS_UNROLL
+    for (int i = 0; i < kLength; ++i) roots[age].values[i] = staged<float>(i);
   }
 }
 
@@ -89,12 +91,23 @@ struct ChunkRoots {
 };
 #endif
 
-// The leading rounds in which every operand is contiguous and aligned and every pack is full, which is nearly
-// all of the work.
+// Scaled state is contiguous even beside a strided weight, as in channels_last. The whole rounds then gather
+// the weight and its gradient, if they share a layout.
+template <int N>
+constexpr bool kGathered = kScaledMoments && !kFactored && !Grad::kScaled && !kWritesOutput && N <= kWeight;
+
+HS_INLINE const i64* gathered_layout(const UpdateRow& row) {
+  return kGathered<kGrad> && row.grad_layout == row.weight_layout ? row.grad_layout : nullptr;
+}
+
+// The leading rounds in which every pack is full, and contiguous and aligned unless it is gathered. That is
+// nearly all of the work.
 HS_INLINE u32 count_whole_rounds(const UpdateArgs& args, const Chunk& chunk) {
   bool direct = is_one_line(chunk.row);
-  for_each_operand([&](auto n) {
-    direct &= OperandPack<decltype(n)::value>::is_direct(chunk.data(args, n), layout_of(chunk.row, n), 0);
+  for_each_operand([&](auto index) {
+    constexpr int n = decltype(index)::value;
+    if (kGathered<n> && gathered_layout(chunk.row)) return;
+    direct &= OperandPack<n>::is_direct(chunk.data(args, n), layout_of(chunk.row, n), 0);
   });
   const i64 first = chunk.first_block(args) * kBlockSize;
   const i64 count = lesser(args.chunk_blocks * kBlockSize, chunk.row.numel - first);
@@ -109,15 +122,18 @@ HS_INLINE void run_whole_rounds(const UpdateArgs& args, const Chunk& chunk, u32 
   // In shared memory these cost one instruction at each use, and leave up to 22 registers to the arithmetic.
   __shared__ char* volatile data[kOperands];
   __shared__ float* volatile scales[kOperands];
+  __shared__ const i64* volatile layout;
   const i64 first_block = chunk.first_block(args), first = first_block * kBlockSize;
 #if HS_FACTORED
   __shared__ volatile ChunkRoots chunk_roots;
   if (threadIdx.x == 0) chunk_roots.start(RootWalk(chunk.row.factors, args.scratch.of(chunk.entry), first));
 #endif
+  const bool strided = gathered_layout(chunk.row);
   if (threadIdx.x == 0) {
+    if (strided) layout = gathered_layout(chunk.row);
     for_each_operand([&](auto index) {
       constexpr int n = decltype(index)::value;
-      data[n] = chunk.data(args, n) + first / 8 * kBits<OperandType<n>>;
+      data[n] = chunk.data(args, n) + (kGathered<n> && strided ? 0 : first / 8 * kBits<OperandType<n>>);
       if constexpr (kHasScales<n>) scales[n] = chunk.row.scales[n] + first_block;
     });
   }
@@ -127,9 +143,14 @@ HS_INLINE void run_whole_rounds(const UpdateArgs& args, const Chunk& chunk, u32 
   for (u32 pack_number = threadIdx.x; pack_number < rounds * kThreads; pack_number += kThreads) {
     Registers<> registers = {};
     Run run = {};
+    if (strided) stage_full_offsets(layout, first + pack_number * kLength);
     for_each_pack(registers, [&](auto n, auto& pack) {
       run.data[n] = pack.values;
-      if (n != kWeight || !kWritesOutput) pack.load_words(data[n] + u64(pack_number) * pack.kSize, 0);
+      if (kGathered<decltype(n)::value> && strided) {
+        pack.gather(data[n]);
+      } else if (n != kWeight || !kWritesOutput) {
+        pack.load_words(data[n] + u64(pack_number) * pack.kSize, 0);
+      }
       if constexpr (kHasScales<decltype(n)::value>)
         run.scales[n] = global(scales[n])[pack_number / kThreadsPerBlock];
     });
@@ -142,7 +163,9 @@ HS_INLINE void run_whole_rounds(const UpdateArgs& args, const Chunk& chunk, u32 
     if (!Writes) continue;
     if (kScaledMoments) __syncwarp();  // every thread has read the old scale before one replaces it
     for_each_pack(registers, [&](auto n, auto& pack) {
-      if (n != kGrad) pack.store_words(data[n] + u64(pack_number) * pack.kSize, 0);
+      if (n == kGrad) return;
+      if (kGathered<decltype(n)::value> && strided) return pack.scatter(data[n]);
+      pack.store_words(data[n] + u64(pack_number) * pack.kSize, 0);
     });
     for_each_moment([&](auto n, auto format) {
       if (format.kScaled && threadIdx.x % kThreadsPerBlock == 0)
@@ -187,7 +210,7 @@ HS_INLINE void run_other_rounds(const UpdateArgs& args, const Chunk& chunk, int 
       const i64 first = place.first<T>(row) + stored_count<T>(within);
       pack.store(chunk.data(args, n), layout_of(row, n), first, stored_count<T>(count));
       if constexpr (kHasScales<decltype(n)::value>) {
-        if (count > 0 && within == 0) global(row.scales[n])[block] = run.scales[n];
+        if (count > 0 && within == 0) global(row.scales[n])[place.block] = run.scales[n];
       }
     });
   }

@@ -72,7 +72,7 @@ struct SplitWeight {
     return bit_cast<Bits>(load_integer(low)) << kDropped;
   }
   static HS_INLINE Bits load_remainder(At<Nibbles> low) {
-    return bit_cast<Bits>(bit_cast<Ints>(load_high4(low)) >> 16);
+    return bit_cast<Bits>(bit_cast<Ints>(load_high4(low)) >> 28) << kDropped;
   }
 };
 

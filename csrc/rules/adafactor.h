@@ -1,11 +1,10 @@
 // Adafactor. Its last moment is the squared one. `adapt` completes the coefficients before the update.
 #pragma once
 
-template <bool Momentum>
+template <bool Momentum, bool Scales>
 struct Adafactor {
   float rate, floor, beta1, rate1, lr, weight_decay, clip_threshold, smallest_rms;
   float step_size = 0, decay = 0;
-  bool scales;
 
   template <class H>
   HS_INLINE Adafactor(const H& h, i64 step)
@@ -16,8 +15,7 @@ struct Adafactor {
         lr(h.lr),
         weight_decay(h.weight_decay),
         clip_threshold(h.clip_threshold),
-        smallest_rms(h.eps2),
-        scales(h.scale_parameter) {
+        smallest_rms(h.eps2) {
     if constexpr (Momentum) beta1 = h.beta1, rate1 = 1 - h.beta1;
     if (h.relative_step) {
       const double early = h.warmup_init ? 1e-6 * step : 1e-2, late = 1 / sqrt(double(step));
@@ -34,7 +32,7 @@ struct Adafactor {
   }
 
   HS_INLINE void adapt(double weight_rms, double direction_rms) {
-    const double size = lr * (!scales ? 1 : weight_rms > smallest_rms ? weight_rms : smallest_rms);
+    const double size = lr * (!Scales ? 1 : weight_rms > smallest_rms ? weight_rms : smallest_rms);
     step_size = rate1 * (direction_rms > clip_threshold ? size * clip_threshold / direction_rms : size);
     decay = size * weight_decay;
   }

@@ -37,8 +37,15 @@ from halfstep.ops.step.slot import Slot
 _CPU = torch.device("cpu")
 _CLIPPING = "factor for each tensor"
 _LIST_CASES = (((9001,), "plain"), ((777,), "odd"), ((3, 5, 14), "strided"))
-# Whole rounds and then whole packs; lines that end in a short block; odd addresses; strides.
-_UPDATE_CASES = (((3, 1408), "plain"), ((5, 131), "plain"), ((2, 256), "odd"), ((2, 6, 5, 7), "strided"))
+# Whole rounds and then whole packs; lines that end in a short block; odd addresses; strides in short lines, and in
+# whole rounds and blocks.
+_UPDATE_CASES = (
+    ((3, 1408), "plain"),
+    ((5, 131), "plain"),
+    ((2, 256), "odd"),
+    ((2, 6, 5, 7), "strided"),
+    ((1, 16, 12, 11), "strided"),
+)
 # Two bands of tiles; matrices too large to share a tile.
 _FACTORED_CASES = (((259, 8), "plain"), ((2, 9, 33), "strided"))
 _HYPERPARAMETERS = {

@@ -50,6 +50,7 @@ def update_program(rule: Rule, storage: Storage) -> Program:
         f"constexpr bool kFactored = {cpp_bool(factored)};",
         f"constexpr bool kLayerwise = {cpp_bool(rule.layer_factor is not None)};",
         f"constexpr bool kAdaptive = {cpp_bool(rule.direction is not None)};",
+        f"constexpr bool kMeasuresWeights = {cpp_bool(rule.needs_weight_rms)};",
         f"struct Hyper {{ double {', '.join(('lr', *rule.hyperparameters))}; }};",
         rule.source or "",
         "" if rule.cpp_type == "Rule" else f"using Rule = {rule.cpp_type};",

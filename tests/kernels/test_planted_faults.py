@@ -13,7 +13,11 @@ pytestmark = pytest.mark.cuda_emulated
 
 MISSING_BARRIER = ("cuda/reduce.cuh", "= value;\n  __syncthreads();", "= value;")
 MISSING_SECOND_BARRIER = ("cuda/reduce.cuh", "__syncthreads();  // the next", "// the next")
-TAIL_TOO_LONG = ("cuda/packs.cuh", "if (i < count) items", "if (i <= count && count) items")
+TAIL_TOO_LONG = (
+    "cuda/packs.cuh",
+    "(count, [&](int i) { items(data)[first",
+    "(count + !!count, [&](int i) { items(data)[first",
+)
 TAIL_TOO_SHORT = ("cuda/packs.cuh", "int(lesser(remaining, Length))", "int(lesser(remaining - 1, Length))")
 MISALIGNED_LOAD = ("cuda/packs.cuh", "% sizeof(Word) == 0", "% sizeof(T) == 0")
 FIELD_OUT_OF_PLACE = ("tables.h", "i64 first_group;\n  i64 group_count;", "i64 group_count;\n  i64 first_group;")
@@ -56,7 +60,7 @@ def train(emulated, backend="fused"):
         (TAIL_TOO_SHORT, "not close"),
         (MISALIGNED_LOAD, "a misaligned access"),
         (FIELD_OUT_OF_PLACE, "not close"),
-        (EXTRA_FIELD, "takes 96 bytes, and got 88"),
+        (EXTRA_FIELD, "takes 112 bytes, and got 104"),
     ],
     ids=["barrier", "second barrier", "long tail", "short tail", "misaligned", "swapped fields", "extra field"],
 )

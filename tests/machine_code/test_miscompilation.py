@@ -16,17 +16,17 @@ from halfstep.ops.kernels import self_check
 from halfstep.ops.runtimes import nvrtc, sources
 from reference import Reference, assert_matches, noise, take_steps
 
-STAGED_LOAD = "Pack{}.give(staging());"
+STAGED_LOAD = "*this = {};"
 # The shift is the PTX that the loop compiled to in release 0.1. Whether C++ gives that PTX depends on the code around
 # the loop. The fault also needs `words` to start undefined, though none of its first bits reaches the result.
 SHIFTING_LOAD = """
-if constexpr (sizeof(T) == 2 && Length == 8) {
+if constexpr (sizeof(T) == 2 && Length == 8) if (layout) {
   u32 words[4];
   u16 halves[8];
   HS_ROLLED
   for (int i = 0; i < Length; ++i) {
     halves[7] = 0;
-    if (i < count) for_each_offset(layout, first + i, 1, [&](int, i64 at) { halves[7] = read<u16>(items + at); });
+    if (i < count) for_each_offset(layout, first + i, 1, [&](int, i64 at) { halves[7] = read<u16>(items(data) + at); });
     asm("{ .reg .b16 dropped; mov.b32 {dropped,%4},%0; mov.b32 {%5,%6},%1; mov.b32 %0,{%4,%5}; mov.b32 {%7,%8},%2;"
         "mov.b32 %1,{%6,%7}; mov.b32 {%9,%10},%3; mov.b32 %2,{%8,%9}; mov.b32 %3,{%10,%11}; }"
         : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]), "=h"(halves[0]), "=h"(halves[1]),
@@ -47,7 +47,7 @@ def miscompiled(virtual, monkeypatch):
     packs = sources.source_files()["cuda/packs.cuh"]
     assert packs.count(STAGED_LOAD) == 1, "cuda/packs.cuh no longer has the strided load that this replaces"
     monkeypatch.setitem(
-        sources.source_files(), "cuda/packs.cuh", packs.replace(STAGED_LOAD, SHIFTING_LOAD + STAGED_LOAD)
+        sources.source_files(), "cuda/packs.cuh", packs.replace(STAGED_LOAD, STAGED_LOAD + SHIFTING_LOAD)
     )
     monkeypatch.setattr(backends, "_cuda_runtime", functools.cache(backends._cuda_runtime.__wrapped__))
     monkeypatch.setattr(backends, "_failures", {})

@@ -82,7 +82,7 @@ def test_bf16_with_four_low_bits_follows_fp32(mode, backend):
     ("options", "message"),
     [
         ({"lr": 0.1}, "relative_step"),
-        ({"relative_step": False}, "lr must be a number"),
+        ({"relative_step": False}, "needs an lr"),
         ({**MANUAL, "warmup_init": True}, "warmup_init"),
         ({"eps": 1e-8}, "eps must be 2 numbers"),
         ({"decay_rate": 0.8}, "decay_rate"),
