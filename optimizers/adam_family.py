@@ -41,25 +41,29 @@ def adam_rule(delta: Callable[..., Tensor], cpp_type: str, amsgrad: bool, factor
 
 def advance(h: Hyper, grad: Tensor, moments: list[Tensor], grad_weight: float | None = None) -> tuple[Tensor, Tensor]:
     """Moves the averages on, and returns the first moment and the root to divide it by."""
-    moments[0] = torch.add(h.beta1 * moments[0], grad, alpha=1 - h.beta1 if grad_weight is None else grad_weight)
+    moments[0] = (h.beta1 * moments[0]).add_(grad, alpha=1 - h.beta1 if grad_weight is None else grad_weight)
     if h.factored:
         return moments[0], moments[1]
-    moments[1] = torch.addcmul(h.beta2 * moments[1], grad, grad, value=1 - h.beta2)
+    moments[1] = (h.beta2 * moments[1]).addcmul_(grad, grad, value=1 - h.beta2)
     if len(moments) == 3:
         moments[2] = torch.maximum(moments[2], moments[1])
     return moments[0], moments[-1].sqrt()
 
 
-def held(h: Hyper, step: Tensor) -> Tensor:
-    """A lone gradient can be far above the means of its row and column. One that is not finite stays so."""
-    if not h.factored:
-        return step
-    largest = (_LARGEST_FACTORED_STEP * h.lr).to(step.dtype)
-    return step.clamp(-largest, largest) + step * 0
+def change(h: Hyper, ratio: Tensor, step_size: Tensor, weight: Tensor, decay_rate: Tensor) -> Tensor:
+    """-step_size ratio - decay_rate wd weight, in the place of `ratio`."""
+    step = ratio.mul_(-step_size)
+    if h.factored:
+        # A lone gradient can be far above the means of its row and column. One that is not finite stays so.
+        largest = (_LARGEST_FACTORED_STEP * h.lr).to(step.dtype)
+        step = step.clamp(-largest, largest).add_(step * 0)
+    return step.addcmul_(weight, decay_rate.to(step.dtype), value=-h.weight_decay)
 
 
-def corrected_lr(h: Hyper, step: Tensor) -> Tensor:
-    return h.lr * bias_correction(h.beta2, step).sqrt() / bias_correction(h.beta1, step)
+def corrections(h: Hyper, step: Tensor) -> tuple[Tensor, Tensor]:
+    """The step size lr sqrt(c2) / c1, and sqrt(c2)."""
+    root = bias_correction(h.beta2, step).sqrt()
+    return h.lr * root / bias_correction(h.beta1, step), root
 
 
 def adam_defaults(lr: Any, betas: Any, eps: Any, weight_decay: Any, second_moment: Any = "full") -> dict[str, Any]:

@@ -6,11 +6,12 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from halfstep.errors import ConfigError
 from halfstep.ops.formats.rounding import cpp_bool
-from halfstep.ops.rule import Hyper, Rule, bias_correction
+from halfstep.ops.rule import Hyper, Rule
 from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common.keywords import (
@@ -101,7 +102,7 @@ class AdamW(FusedOptimizer):
 def adamw_rule(amsgrad: bool, maximize: bool, factored: bool = False) -> Rule:
     def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
         first, root = adam.advance(h, -grad if maximize else grad, moments)
-        denominator = root + h.eps * bias_correction(h.beta2, step).sqrt()
-        return -h.lr * h.weight_decay * weight - adam.held(h, adam.corrected_lr(h, step) * (first / denominator))
+        step_size, correction = adam.corrections(h, step)
+        return adam.change(h, first / torch.add(root, correction, alpha=h.eps), step_size, weight, h.lr)
 
     return adam.adam_rule(delta, f"AdamW<{cpp_bool(amsgrad)}, {cpp_bool(maximize)}>", amsgrad, factored)

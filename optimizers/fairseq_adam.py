@@ -115,6 +115,6 @@ class FairseqAdam(FusedOptimizer):
 def _rule(amsgrad: bool, factored: bool) -> Rule:
     def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
         first, root = adam.advance(h, grad, moments)
-        return -h.lr * h.weight_decay * weight - adam.held(h, adam.corrected_lr(h, step) * (first / (root + h.eps)))
+        return adam.change(h, first / (root + h.eps), adam.corrections(h, step)[0], weight, h.lr)
 
     return adam.adam_rule(delta, f"FairseqAdam<{cpp_bool(amsgrad)}>", amsgrad, factored)

@@ -96,8 +96,8 @@ def _rule(bias_correction: bool, eps_inside_sqrt: bool, factored: bool) -> Rule:
     def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
         first, root = adam.advance(h, grad, moments)
         denominator = (root * root + h.eps).sqrt() if eps_inside_sqrt else root + h.eps
-        step_size = adam.corrected_lr(h, step) if bias_correction else h.lr
-        return -step_size * h.weight_decay * weight - adam.held(h, step_size * (first / denominator))
+        step_size = adam.corrections(h, step)[0] if bias_correction else h.lr
+        return adam.change(h, first / denominator, step_size, weight, step_size)
 
     cpp_type = f"JukeboxAdam<{cpp_bool(bias_correction)}, {cpp_bool(eps_inside_sqrt)}>"
     return adam.adam_rule(delta, cpp_type, amsgrad=False, factored=factored)

@@ -5,7 +5,7 @@ All tensors here are matrices of whole rows, or of one row's whole blocks.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -88,7 +88,7 @@ class ScaledMoment(MomentFormat):
     scaled = True
 
     def decode(self, stored: Tensor, scales: Tensor) -> Tensor:
-        value = self._expand(stored.float()) * _per_element(scales, stored.shape[1])
+        value = _by_block(torch.mul, self._expand(stored.float()), scales)
         return value * value if self.squared else value
 
     def encode(self, value: Tensor, dither: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -97,11 +97,10 @@ class ScaledMoment(MomentFormat):
 
     def encode_finite(self, value: Tensor, dither: Tensor | None) -> tuple[Tensor, Tensor]:
         """A squared moment is given by its root."""
-        rows, length = value.shape
-        padded = torch.nn.functional.pad(value.abs(), (0, -length % BLOCK_SIZE))
-        scales = self._scale_for(padded.reshape(rows, blocks_in(length), BLOCK_SIZE).amax(2).clamp(min=_SMALLEST_PEAK))
-        codes = self._compress(value / _per_element(scales, length), dither)
-        return self._pack(torch.where(value > 0, codes, 0) if self.squared else codes), scales
+        peaks = _in_blocks(value if self.squared else value.abs()).amax(2)
+        scales = self._scale_for(peaks.clamp(min=_SMALLEST_PEAK))
+        codes = self._compress(_by_block(torch.div, value, scales), dither)
+        return self._pack(codes.mul_(value.sign()) if self.squared else codes), scales
 
     def _pack(self, codes: Tensor) -> Tensor:
         return codes.to(self.dtype)
@@ -144,11 +143,11 @@ class ByteMoment(ScaledMoment):
     def _compress(self, ratio: Tensor, dither: Tensor | None) -> Tensor:
         u = 0.5 if dither is None else uniform(dither)
         square = ratio.clamp(min=1) if self.squared else (ratio.abs() + (u * u - u)).clamp(min=0)
-        codes = (square.sqrt() + u).clamp(max=self.top_code).floor()
-        return torch.where(ratio < 0, -codes, codes)
+        codes = square.sqrt_().add_(u).clamp_(max=self.top_code).floor_()
+        return codes if self.squared else torch.where(ratio < 0, -codes, codes)
 
     def _expand(self, codes: Tensor) -> Tensor:
-        return codes * codes.abs()
+        return codes * (codes if self.squared else codes.abs())
 
 
 class _InNibbles(ScaledMoment):
@@ -201,7 +200,7 @@ class RelativeMoment(ScaledMoment):
         return peaks / (2 ** (self.bits - 1) - 1)
 
     def _compress(self, ratio: Tensor, dither: Tensor | None) -> Tensor:
-        return (((ratio * 256).round() + (128 if dither is None else dither >> 8)) / 256).floor()
+        return (ratio * 256).round_().add_(128 if dither is None else dither >> 8).div_(256).floor_()
 
 
 class _RelativeNibbles(_InNibbles, RelativeMoment):
@@ -218,6 +217,13 @@ def scaled_formats(key: str, squared: bool, stochastic: bool = False) -> dict[st
     return {form.name: form for form in formats}
 
 
-def _per_element(scales: Tensor, length: int) -> Tensor:
-    rows, blocks = scales.shape
-    return scales.unsqueeze(2).expand(rows, blocks, BLOCK_SIZE).reshape(rows, blocks * BLOCK_SIZE)[:, :length]
+def _in_blocks(matrix: Tensor) -> Tensor:
+    rows, length = matrix.shape
+    padded = torch.nn.functional.pad(matrix, (0, -length % BLOCK_SIZE)) if length % BLOCK_SIZE else matrix
+    return padded.reshape(rows, blocks_in(length), BLOCK_SIZE)
+
+
+def _by_block(operation: Callable[[Tensor, Tensor], Tensor], matrix: Tensor, scales: Tensor) -> Tensor:
+    """The operation on each element and its block's scale."""
+    result = operation(_in_blocks(matrix), scales.unsqueeze(2)).flatten(1)
+    return result[:, : matrix.shape[1]] if matrix.shape[1] % BLOCK_SIZE else result

@@ -22,11 +22,14 @@ class Noise:
 
     def __init__(self, key: Tensor, first_element: int, shape: Sequence[int]) -> None:
         elements = torch.arange(math.prod(shape), dtype=torch.int32, device=key.device).reshape(shape)
-        counter = elements * _wrapped(_STRIDE) + (key + _wrapped(first_element * _STRIDE))
-        self._mixed = _fold(counter, 15) * 0x735A2D97
+        counter = elements.mul_(_wrapped(_STRIDE)).add_(key + _wrapped(first_element * _STRIDE))
+        self._mixed = _fold(counter, 15).mul_(0x735A2D97)
+        self._bits: dict[bool, Tensor] = {}
 
     def bits(self, squared: bool = False) -> Tensor:
-        return (_shifted(self._mixed, 16) if squared else self._mixed) & 0xFFFF
+        if squared not in self._bits:
+            self._bits[squared] = (_shifted(self._mixed, 16) if squared else self._mixed) & 0xFFFF
+        return self._bits[squared]
 
 
 def _fold(x: Tensor, shift: int) -> Tensor:

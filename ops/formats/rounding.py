@@ -13,7 +13,7 @@ def cpp_bool(value: bool) -> str:
 
 
 def widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.dtype == torch.float64 else x.float()
 
 
 def nearest(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -27,7 +27,7 @@ def nearest(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def uniform(dither: Tensor) -> Tensor:
-    return dither.float() * 2.0**-16
+    return dither.float().mul_(2.0**-16)
 
 
 def narrow(x: Tensor, dtype: torch.dtype, dither: Tensor | None) -> Tensor:

@@ -83,17 +83,17 @@ class SplitWeight(WeightFormat):
         return f"SplitWeight<i{self._kept}, {cpp_bool(self.stochastic)}>"
 
     def decode(self, weight: Tensor, extra: Tensor) -> Tensor:
-        high = weight.float()
-        joined = torch.add(high.view(torch.int32), self._unpacked(extra, weight), alpha=1 << self._dropped)
+        high = weight.to(torch.float32, copy=True)
         # Only zero and the infinities are their own doubles. A NaN stays one whatever its remainder.
-        return torch.where(high + high != high, joined.view(torch.float32), high)
+        remainder = (high + high).ne_(high).int().mul_(self._unpacked(extra, weight))
+        return high.view(torch.int32).add_(remainder, alpha=1 << self._dropped).view(torch.float32)
 
     def encode(self, value: Tensor, dither: Tensor | None = None) -> tuple[Tensor, Tensor]:
         bits = value.nan_to_num(torch.nan, torch.inf, -torch.inf).view(torch.int32)  # a NaN that no carry can spoil
         if self._dropped:
-            bits = bits + (1 << self._dropped - 1 if dither is None else dither >> self._kept)
-        low = bits >> self._dropped if self._dropped else bits
-        return (bits + 0x8000 >> 16).short().view(torch.bfloat16), self._packed(low)
+            bits += 1 << self._dropped - 1 if dither is None else dither >> self._kept
+        low = self._packed(bits >> self._dropped if self._dropped else bits)
+        return bits.add_(0x8000).bitwise_right_shift_(16).short().view(torch.bfloat16), low
 
     def remainder(self, weight: Tensor, value: Tensor) -> Tensor:
         gap, limit = value.view(torch.int32) - weight.float().view(torch.int32), 1 << self._kept - 1

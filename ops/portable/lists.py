@@ -19,14 +19,13 @@ def square_sum(tensor: Tensor, scales: Tensor | None = None) -> Tensor:
     device = tensor.device if scales is None else scales.device
     dtype, order = scalar_dtype(device), memory_order(tensor)
     tensor = tensor if order is None else tensor.permute(order)
-    total = torch.zeros((), dtype=dtype, device=device)
+    sums = []
     for piece in pieces_of(1, tensor.numel(), device):
         values = piece.read(tensor)
         if scales is not None:
             values = CODED_GRADIENT.decode(values, piece.stored_as(blocks_in).read(scales))
-        values = values.to(dtype)
-        total = total + (values * values).sum()
-    return total
+        sums.append(values.to(dtype, copy=True).square_().sum())
+    return sum(sums[1:], sums[0]) if sums else torch.zeros((), dtype=dtype, device=device)
 
 
 def copy_scaled(source: Tensor, destination: Tensor, factor: float | Tensor, found_inf: Tensor | None) -> None:

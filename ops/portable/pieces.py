@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 # A CPU's temporaries should stay in its cache; a GPU wants few launches; XLA fuses whole tensors by itself.
-_PIECE_SIZES = {"cpu": 1 << 16, "xla": 1 << 62}
+_PIECE_SIZES = {"cpu": 1 << 17, "xla": 1 << 62}
 _ACCELERATOR_PIECE_SIZE = 1 << 21
+_FEW_ITEMS = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,14 @@ class Piece:
         if self._count == tensor.numel():
             return tensor.reshape(self.shape)
         if tensor.is_contiguous():
-            return tensor.view(-1)[self.first : self.first + self._count].view(self.shape)
+            return tensor.as_strided(self.shape, (self.shape[1], 1), tensor.storage_offset() + self.first)
         return tensor[self._indices(tensor)].view(self.shape)
 
     def write(self, tensor: Tensor, values: Tensor, unless: Tensor | None = None) -> None:
         if unless is not None:
+            alike = tensor.device == values.device and tensor.dtype == values.dtype
+            if alike and tensor.is_contiguous() and not tensor.is_xla:
+                return _overwrite(self._view(tensor), values, unless)
             values = torch.where(unless, self.read(tensor), values)
         if self._count == tensor.numel():
             tensor.copy_(values.reshape(tensor.shape))
@@ -65,6 +69,18 @@ class Piece:
             indices.append(rest % size)
             rest = rest // size
         return tuple(reversed(indices))
+
+
+def _overwrite(old: Tensor, values: Tensor, unless: Tensor) -> None:
+    # `where` takes one item at a time on a CPU, however narrow. So a large piece goes in words of 8 bytes.
+    if old.numel() >= _FEW_ITEMS and _is_whole_words(old) and _is_whole_words(values):
+        old, values = old.view(torch.int64), values.view(torch.int64)
+    torch.where(unless, old, values, out=old)
+
+
+def _is_whole_words(matrix: Tensor) -> bool:
+    counts = matrix.storage_offset(), matrix.shape[1], matrix.stride(0)
+    return matrix.stride(1) == 1 and all(count * matrix.itemsize % 8 == 0 for count in counts)
 
 
 def pieces_of(rows: int, length: int, device: torch.device) -> Iterator[Piece]:

@@ -177,7 +177,7 @@ class _TensorStep:
 
     def _gradient(self, piece: Piece) -> Tensor:
         grad = _decoded(self.storage.gradient, piece, self.grad, self.slot.gradient_scales)
-        grad = grad.to(torch.promote_types(self.weight.dtype, torch.float32))
+        grad = grad.double() if self.weight.dtype == torch.float64 else grad.float()
         return grad if self.factor is None else grad * self.factor
 
     def _moments(self, piece: Piece) -> list[Tensor]:
