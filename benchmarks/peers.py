@@ -38,10 +38,18 @@ def torch_best(params: list[Tensor], make: Callable[..., Any] = torch.optim.Adam
     return step
 
 
-def installed(path: str, clip: bool = False, **options: Any) -> Contender:
-    """Another package's optimizer, imported only when it is asked for."""
+def _in_fp32(param: Tensor) -> Tensor:
+    wide = torch.nn.Parameter(param.detach().float())
+    wide.grad = param.grad.float()
+    return wide
+
+
+def installed(path: str, clip: bool = False, fp32: bool = False, **options: Any) -> Contender:
+    """Another package's optimizer, imported only when it is asked for. With `fp32` it gets fp32 weights instead."""
 
     def build(params: list[Tensor]) -> Step:
+        if fp32:
+            params = list(map(_in_fp32, params))
         module, _, name = path.rpartition(".")
         optimizer = getattr(importlib.import_module(module), name)(params, **{"lr": 1e-3, **options})
         grads = [param.grad for param in params]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import platform
+import re
 import statistics
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,6 +25,7 @@ INT8 = {"moments": "int8", "weights": "split8"}
 INT4 = {"moments": "int4", "weights": "split8"}
 FACTORED = {"moments": "int4", "weights": "split4", "second_moment": "factored"}
 ADAFACTOR = {"lr": 1e-3, "relative_step": False, "scale_parameter": False}
+TORCHAO: dict[str, Any] = {"clip": True, "bf16_stochastic_round": True}
 CONVNET_SETTINGS = {"split16, clipped": CLIP, "int8 moments, split8, clipped": {**CLIP, **INT8}}
 
 
@@ -93,11 +95,23 @@ RACES = {
     "8bit": Race(
         torch.bfloat16,
         {
+            "bitsandbytes AdamW8bit, fp32 weights": installed("bitsandbytes.optim.AdamW8bit", clip=True, fp32=True),
             "bitsandbytes AdamW8bit": installed("bitsandbytes.optim.AdamW8bit", clip=True),
-            "torchao AdamW8bit": installed("torchao.optim.AdamW8bit", clip=True, bf16_stochastic_round=True),
+            "torchao AdamW8bit, stochastic": installed("torchao.optim.AdamW8bit", **TORCHAO),
             "flashoptim FlashAdamW": installed("flashoptim.FlashAdamW", clip=True),
         },
-        {"int8 moments, native, clipped": {**CLIP, "moments": "int8", "weights": "native"}},
+        {
+            "int8 moments, split8, clipped": {**CLIP, **INT8},
+            "int8 moments, native, clipped": {**CLIP, "moments": "int8", "weights": "native"},
+        },
+    ),
+    "4bit": Race(
+        torch.bfloat16,
+        {"torchao AdamW4bit, stochastic": installed("torchao.optim.AdamW4bit", **TORCHAO)},
+        {
+            "int4 moments, native, clipped": {**CLIP, "moments": "int4", "weights": "native"},
+            "int4, factored, split4, clipped": {**CLIP, **FACTORED},
+        },
     ),
     "kahan": Race(
         torch.bfloat16,
@@ -182,6 +196,7 @@ def main() -> None:
     parser.add_argument("races", nargs="*", metavar="race", help=f"of {', '.join(RACES)}; by default all")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--only", type=re.compile, default="", help="a pattern for the labels of our settings to race")
     parser.add_argument("--tiny", action="store_true", help="cut the tensors down, to try the benchmark itself")
     arguments = parser.parse_args()
     if unknown := set(arguments.races) - set(RACES):
@@ -193,6 +208,9 @@ def main() -> None:
     print(f"{device} ({kind}), {platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for name in arguments.races or RACES:
         race = RACES[name]
+        race = replace(race, ours={label: race.ours[label] for label in filter(arguments.only.search, race.ours)})
+        if not race.ours:
+            parser.error(f"--only matches none of the settings of {name}: {'; '.join(RACES[name].ours)}")
         if arguments.tiny:
             race = replace(race, shapes=[tuple(min(size, 128) for size in shape) for shape in race.shapes[:6]])
         run(name, race, device, arguments.rounds)
