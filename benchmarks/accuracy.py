@@ -1,4 +1,4 @@
-"""How far each moment format's mean update lies from float64 Adam's: python benchmarks/accuracy.py"""
+"""How far each moment format's updates lie from float64 Adam's: python benchmarks/accuracy.py"""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import halfstep
 STEPS = 4000
 MOMENTS = ("bf16", "fp16", "int8", "int4")
 GRADIENTS = ("constant", "noisy", "tiny", "falling")
+MEASURES = ("mean", "single")
 _BLOCKS = 8  # of each kind of gradient
 
 
@@ -26,17 +27,20 @@ def gradients(outliers: Sequence[float], steps: int) -> Iterator[Tensor]:
         yield torch.stack([sizes, noisy, 1e-7 * sizes, sizes * (1 if step < steps // 4 else 0.01)], dim=1)
 
 
-def mean_update_errors(
+def update_errors(
     outliers: Sequence[float], amsgrad: bool, steps: int = STEPS, backend: str = "fused", device: str = "cpu"
 ) -> dict[str, Tensor]:
-    """For each format and [outlier, kind], the worst relative error of the others' mean movement in any quarter."""
+    """For each format and [measure, outlier, kind], the worst relative error of the others' movement in any quarter.
+
+    The measures are the error of their mean, and the root mean square of their single errors.
+    """
     shape = (len(outliers), len(GRADIENTS), _BLOCKS, 128)
     params = {moments: torch.zeros(shape, device=device).flatten(0, 2) for moments in MOMENTS}
     exact = torch.zeros(shape, dtype=torch.float64)
     groups = [{"params": [param], "moments": moments} for moments, param in params.items()]
     ours = halfstep.AdamW(groups, weight_decay=0, amsgrad=amsgrad, backend=backend)
     reference = torch.optim.Adam([exact], amsgrad=amsgrad, foreach=False)
-    errors = {moments: torch.zeros(shape[:2], dtype=torch.float64) for moments in MOMENTS}
+    errors = {moments: torch.zeros(2, *shape[:2], dtype=torch.float64) for moments in MOMENTS}
     for step, grad in enumerate(gradients(outliers, steps), start=1):
         exact.grad = grad.double()
         for param in params.values():
@@ -45,7 +49,8 @@ def mean_update_errors(
         reference.step()
         if step % (steps // 4) == 0:
             for moments, param in params.items():
-                error = param.cpu().view(shape)[..., 1:].mean((2, 3)) / exact[..., 1:].mean((2, 3)) - 1
+                gaps, mean = (param.cpu().view(shape) - exact)[..., 1:], exact[..., 1:].mean((2, 3))
+                error = torch.stack([gaps.mean((2, 3)) / mean, gaps.square().mean((2, 3)).sqrt() / mean.abs()])
                 errors[moments] = torch.where(error.abs() <= errors[moments].abs(), errors[moments], error)
                 param.zero_()
             exact.zero_()
@@ -56,10 +61,11 @@ def main() -> None:
     outliers = [1, 1e2, 1e3, 1e4, 1e5, 1e6]
     print(f"{'outlier':<24}" + "".join(f"{outlier:>10.0e}" for outlier in outliers))
     for amsgrad in False, True:
-        errors = mean_update_errors(outliers, amsgrad)
-        for moments, (kind, name) in itertools.product(MOMENTS, enumerate(GRADIENTS)):
-            label = f"{moments} {name}{' amsgrad' * amsgrad}"
-            print(f"{label:<24}" + "".join(f"{error:>+10.1%}" for error in errors[moments][:, kind]))
+        errors = update_errors(outliers, amsgrad)
+        for (number, measure), moments in itertools.product(enumerate(MEASURES), MOMENTS):
+            worst = (max(kinds, key=abs) for kinds in errors[moments][number].tolist())
+            label = f"{measure} {moments}{' amsgrad' * amsgrad}"
+            print(f"{label:<24}" + "".join(f"{error:>+10.1%}" for error in worst))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import pytest
 
 from marks import ON_GPU
 
-mean_update_errors = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "accuracy.py"))["mean_update_errors"]
+update_errors = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "accuracy.py"))["update_errors"]
 
 
 @pytest.mark.parametrize("amsgrad", [False, True])
@@ -22,7 +22,8 @@ mean_update_errors = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks"
     indirect=True,
 )
 def test_the_mean_update_is_that_of_the_manuals_table(backend, amsgrad):
-    errors = mean_update_errors([1, 100, 10_000], amsgrad, backend=backend.option, device=backend.device)
+    measured = update_errors([1, 100, 10_000], amsgrad, backend=backend.option, device=backend.device)
+    errors = {moments: mean for moments, (mean, _) in measured.items()}
     assert errors["bf16"].abs().max() < 0.02 and errors["fp16"].abs().max() < 0.02
     assert errors["int8"][:2].abs().max() < 0.02 and errors["int8"][2].abs().max() < 0.05
     assert errors["int4"][0].abs().max() < 0.02 and errors["int4"][1].abs().max() < 0.08
