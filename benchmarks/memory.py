@@ -51,6 +51,7 @@ INT4, INT4_RELEASED = narrow("int4", "split8", "native", 6.1), narrow("int4", "s
 FACTORED = {"moments": "int4", "second_moment": "factored", "weights": "split4"}
 TABLE = [
     DEFAULT,
+    narrow("fp16", "split16", "native"),
     INT8,
     INT8_RELEASED,
     narrow("int4", "split8", "int8", 5.1),

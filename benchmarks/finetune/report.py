@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import statistics
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,10 @@ class Row(NamedTuple):
     bytes: float
     losses: list[float]
     gaps: list[float]  # in percent, each against the baseline of the same seed
+
+    @property
+    def gaps_text(self) -> str:
+        return ", ".join(f"{gap:+.2f}%" for gap in self.gaps)
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -38,17 +43,17 @@ def draw(rows: list[Row], path: Path) -> None:
     names = [f"halfstep {row.setting}" if row.ours else row.setting for row in rows]
     colours = ["tab:blue" if row.ours else "0.6" for row in rows]
     memory.bar_label(memory.barh(names, [row.bytes for row in rows], color=colours), fmt="%.1f", padding=3)
-    memory.set(xlabel="Bytes per parameter", xlim=(0, 18.5), xticks=range(0, 17, 4))
+    memory.set(xlabel="Bytes per parameter", xticks=[], xmargin=0.15)
     memory.invert_yaxis()
-    loss.axvline(0, color="0.8", linewidth=1)
-    for name, colour, row in zip(names, colours, rows, strict=True):
-        loss.plot(row.gaps, [name] * len(row.gaps), "o", color=colour, markersize=5)
-    # A stalled run is many times as far off as the others.
-    loss.set_xscale("symlog", linthresh=1, linscale=2)
-    ticks = [-0.5, 0, 0.5, 1, 3, 10]
-    loss.set_xticks(ticks, [f"{tick:+g}%" for tick in ticks])
-    loss.set(xlabel="Validation loss against fp32, a point for each seed")
-    loss.grid(axis="y", alpha=0.3)
+    bars = loss.barh(names, [statistics.fmean(row.gaps) for row in rows], color=colours)
+    for bar, row in zip(bars, rows, strict=True):  # all on the right, where a negative bar's label has room too
+        place = max(bar.get_width(), 0), bar.get_center()[1]
+        loss.annotate(row.gaps_text, place, xytext=(3, 0), textcoords="offset points", va="center")
+    loss.axvline(0, color="black", linewidth=0.8)
+    loss.set(xlabel="Validation loss above fp32's (lower is better)", xticks=[], xmargin=0.3)
+    for axes in memory, loss:
+        axes.spines[:].set_visible(False)
+        axes.tick_params(left=False)
     figure.savefig(path, dpi=110)
 
 
@@ -62,8 +67,8 @@ def main() -> None:
         parser.error(f"{arguments.results} has no run of {BASELINE!r} to compare with")
     print("| Setting | Bytes | Loss, by seed | Gap to fp32 |\n|---|---|---|---|")
     for row in rows:
-        losses, gaps = ", ".join(f"{loss:.4f}" for loss in row.losses), ", ".join(f"{gap:+.2f}%" for gap in row.gaps)
-        print(f"| {row.setting} | {row.bytes:.1f} | {losses} | {gaps} |")
+        losses = ", ".join(f"{loss:.4f}" for loss in row.losses)
+        print(f"| {row.setting} | {row.bytes:.1f} | {losses} | {row.gaps_text} |")
     if arguments.picture:
         draw(rows, arguments.picture)
 
