@@ -61,7 +61,7 @@ HS_INLINE void find_roots(const UpdateArgs& args, const Chunk& chunk, i64 first,
   }
 }
 
-// For the packs of a chunk that lies in one matrix, whose rows are whole packs. It lives in shared memory.
+// For the packs of a chunk that lies in one matrix, whose rows are whole packs.
 struct ChunkRoots {
   const float *rows[2], *columns[2];
   u32 first_column, width;
@@ -117,33 +117,47 @@ HS_INLINE u32 count_whole_rounds(const UpdateArgs& args, const Chunk& chunk) {
   return direct ? u32(count) / (kThreads * kLength) : 0;
 }
 
-template <bool Writes, class Body>
-HS_INLINE void run_whole_rounds(const UpdateArgs& args, const Chunk& chunk, u32 rounds, Body&& body) {
-  // In shared memory these cost one instruction at each use, and leave up to 22 registers to the arithmetic.
-  __shared__ char* volatile data[kOperands];
-  __shared__ float* volatile scales[kOperands];
-  __shared__ const i64* volatile layout;
-  const i64 first_block = chunk.first_block(args), first = first_block * kBlockSize;
+// What all threads know of their chunk. In shared memory each of these costs one instruction at each use, and
+// together they leave over 20 registers to the arithmetic.
+struct Rounds {
+  i64 first_block;
+  u32 whole;
+  const i64* layout;  // of the gathered operands
+  char* tensors[kOperands];
+  char* data[kOperands];  // from the chunk's first element on, unless it is gathered
+  float* scales[kOperands];
 #if HS_FACTORED
-  __shared__ volatile ChunkRoots chunk_roots;
-  if (threadIdx.x == 0) chunk_roots.start(RootWalk(chunk.row.factors, args.scratch.of(chunk.entry), first));
+  ChunkRoots roots;
 #endif
-  const bool strided = gathered_layout(chunk.row);
-  if (threadIdx.x == 0) {
-    if (strided) layout = gathered_layout(chunk.row);
+
+  HS_INLINE void start(const UpdateArgs& args, const Chunk& chunk) volatile {
+    const i64 block = chunk.first_block(args), first = block * kBlockSize;
+    const i64* gathered = gathered_layout(chunk.row);
+    first_block = block, whole = count_whole_rounds(args, chunk), layout = gathered;
     for_each_operand([&](auto index) {
       constexpr int n = decltype(index)::value;
-      data[n] = chunk.data(args, n) + (kGathered<n> && strided ? 0 : first / 8 * kBits<OperandType<n>>);
-      if constexpr (kHasScales<n>) scales[n] = chunk.row.scales[n] + first_block;
+      tensors[n] = chunk.data(args, n);
+      data[n] = chunk.data(args, n) + (kGathered<n> && gathered ? 0 : first / 8 * kBits<OperandType<n>>);
+      if constexpr (kHasScales<n>) scales[n] = chunk.row.scales[n] + block;
     });
+#if HS_FACTORED
+    if (whole > 0) roots.start(RootWalk(chunk.row.factors, args.scratch.of(chunk.entry), first));
+#endif
   }
-  __syncthreads();
+};
 
+template <bool Writes, class Body>
+HS_INLINE void run_whole_rounds(const volatile Rounds& rounds, Body&& body) {
+  const auto& data = rounds.data;
+  const auto& scales = rounds.scales;
+  const i64 first = rounds.first_block * kBlockSize;
+  const u32 packs = rounds.whole * kThreads;
+  const bool strided = kGathered<kGrad> && rounds.layout;
   HS_ROLLED
-  for (u32 pack_number = threadIdx.x; pack_number < rounds * kThreads; pack_number += kThreads) {
+  for (u32 pack_number = threadIdx.x; pack_number < packs; pack_number += kThreads) {
     Registers<> registers = {};
     Run run = {};
-    if (strided) stage_full_offsets(layout, first + pack_number * kLength);
+    if (strided) stage_offsets(rounds.layout, first + pack_number * kLength);
     for_each_pack(registers, [&](auto n, auto& pack) {
       run.data[n] = pack.values;
       if (kGathered<decltype(n)::value> && strided) {
@@ -156,7 +170,7 @@ HS_INLINE void run_whole_rounds(const UpdateArgs& args, const Chunk& chunk, u32 
     });
 #if HS_FACTORED
     Pack<float, kLength> roots[2];
-    chunk_roots.find(pack_number * kLength, roots);
+    rounds.roots.find(pack_number * kLength, roots);
     run.roots[0] = roots[0].values, run.roots[1] = roots[1].values;
 #endif
     body(run, first + pack_number * kLength);
@@ -176,12 +190,13 @@ HS_INLINE void run_whole_rounds(const UpdateArgs& args, const Chunk& chunk, u32 
 
 // Any other round. A warp stays together to the end, on zeros if need be, because the body shuffles.
 template <bool Writes, class Body>
-HS_INLINE void run_other_rounds(const UpdateArgs& args, const Chunk& chunk, int first_round, Body&& body) {
+HS_INLINE void run_other_rounds(const UpdateArgs& args, const Chunk& chunk, const volatile Rounds& rounds,
+                                Body&& body) {
   const UpdateRow& row = chunk.row;
   const int within = threadIdx.x % kThreadsPerBlock * kLength;
   HS_ROLLED
-  for (int round = first_round; round < int(args.chunk_blocks) / kBlocksPerRound; ++round) {
-    const i64 block = chunk.first_block(args) + round * kBlocksPerRound + threadIdx.x / kThreadsPerBlock;
+  for (int round = rounds.whole; round < int(args.chunk_blocks) / kBlocksPerRound; ++round) {
+    const i64 block = rounds.first_block + round * kBlocksPerRound + threadIdx.x / kThreadsPerBlock;
     Place place;
     const int length = locate(row, block, place), count = pack_count<kLength>(length - within);
     if (!__any_sync(kWholeWarp, length > 0)) return;
@@ -192,7 +207,7 @@ HS_INLINE void run_other_rounds(const UpdateArgs& args, const Chunk& chunk, int 
       using T = OperandType<decltype(n)::value>;
       run.data[n] = pack.values;
       const i64 first = place.first<T>(row) + stored_count<T>(within);
-      pack.load(chunk.data(args, n), layout_of(row, n), first, stored_count<T>(count));
+      pack.load(rounds.tensors[n], layout_of(row, n), first, stored_count<T>(count));
       if constexpr (kHasScales<decltype(n)::value>)
         run.scales[n] = count > 0 ? global(row.scales[n])[block] : 0;
     });
@@ -208,7 +223,7 @@ HS_INLINE void run_other_rounds(const UpdateArgs& args, const Chunk& chunk, int 
       using T = OperandType<decltype(n)::value>;
       if (n == kGrad) return;
       const i64 first = place.first<T>(row) + stored_count<T>(within);
-      pack.store(chunk.data(args, n), layout_of(row, n), first, stored_count<T>(count));
+      pack.store(rounds.tensors[n], layout_of(row, n), first, stored_count<T>(count));
       if constexpr (kHasScales<decltype(n)::value>) {
         if (count > 0 && within == 0) global(row.scales[n])[place.block] = run.scales[n];
       }
@@ -219,10 +234,12 @@ HS_INLINE void run_other_rounds(const UpdateArgs& args, const Chunk& chunk, int 
 // Calls body(run, first element) for this thread's share of a chunk, and stores what it changed if `Writes`.
 template <bool Writes, class Body>
 HS_INLINE void for_each_run(const UpdateArgs& args, const Chunk& chunk, Body&& body) {
-  const u32 whole = count_whole_rounds(args, chunk);
+  __shared__ volatile Rounds rounds;
+  if (threadIdx.x == 0) rounds.start(args, chunk);
+  __syncthreads();
   // In this order, nothing that only the other rounds need takes registers from the whole ones.
-  run_other_rounds<Writes>(args, chunk, whole, body);
-  if (whole > 0) run_whole_rounds<Writes>(args, chunk, whole, body);
+  run_other_rounds<Writes>(args, chunk, rounds, body);
+  run_whole_rounds<Writes>(rounds, body);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) prepare(const __grid_constant__ PrepareArgs args) {
