@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from halfstep.errors import ConfigError
 from halfstep.integrations.casting import is_plain_float
-from halfstep.integrations.wrappers import holds_low_bits, plain_model, plain_name, plain_optimizer
+from halfstep.integrations.wrappers import holds_low_bits, plain_model, plain_name, unwrap_optimizer
 from halfstep.ops.formats.rounding import widen
 from halfstep.ops.tensors.sharding import placed_like, whole
 from halfstep.optimizers.common.parameters import parameters_of
@@ -111,7 +111,7 @@ def _owners(model: nn.Module, optimizers: Any) -> dict[int, Any]:
     if not isinstance(optimizers, list | tuple):
         optimizers = [] if optimizers is None else [optimizers]
     members, owners = set(map(id, model.parameters())), {}
-    for optimizer in map(plain_optimizer, optimizers):
+    for optimizer in map(unwrap_optimizer, optimizers):
         if not hasattr(optimizer, "param_groups"):
             raise TypeError(f"Expected an optimizer, not {type(optimizer).__name__}.")
         owners.update(dict.fromkeys(members.intersection(map(id, parameters_of(optimizer.param_groups))), optimizer))

@@ -43,7 +43,7 @@ def unwrap_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
-plain_optimizer = unwrap_optimizer  # its name beside plain_model and plain_name
+plain_optimizer = unwrap_optimizer  # its released name
 
 
 def holds_low_bits(optimizer: Any) -> bool:

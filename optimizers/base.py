@@ -121,10 +121,10 @@ class FusedOptimizer(Optimizer):
             return loss
         if self._gradients.frees_grad and hasattr(self, "found_inf"):
             raise callers.grad_scaler_refusal(self._gradients.name)
+        names = parameter_names(self.param_groups)
         with torch.no_grad():
             self._outcome = outcome = self._gradients.step(callers.combined_scale(self, scale))
-        names = parameter_names(self.param_groups) if outcome.sums is not None else None
-        self.last_step = replace(outcome.result, names=names) if names else outcome.result
+            self.last_step = replace(outcome.result, names=names) if names else outcome.result
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -280,14 +280,15 @@ class FusedOptimizer(Optimizer):
         # torch keeps only the defaults, state and groups. A scheduler's wrapper of `step` is bound to the original.
         dropped = ("step", "_store", "_outcome")
         kept = {name: v for name, v in vars(self).items() if name not in dropped and not name.startswith("_optimizer_")}
-        own = {"_gradients": self.gradients, "_norm_ranks": self._store.norm_ranks, "_staging": self._store.staging_mb}
+        own: dict[str, Any] = {"_gradients": self.gradients, "_norm_ranks": self._store.norm_ranks}
+        own |= {"_staging": self._store.staging_mb, "_low_bits": saved.low_bits_without_state(self._store)}
         return {**kept, **own, "state": defaultdict(dict, self.state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also for older pickles, which lack some of these names, and for a state that is only replaced."""
         state, is_copy = dict(state), "_store" not in vars(self)
         gradients, norm_ranks = state.pop("_gradients", "native"), state.pop("_norm_ranks", NormRanks())
-        staging_mb = state.pop("_staging", UNLISTED_DEFAULTS["offload_buffer_mb"])
+        staging_mb, bits = state.pop("_staging", UNLISTED_DEFAULTS["offload_buffer_mb"]), state.pop("_low_bits", {})
         super().__setstate__(state)
         if not any("differentiable" in group for group in self.param_groups):
             del self.defaults["differentiable"]  # torch has just added it, and new groups would inherit it
@@ -298,7 +299,7 @@ class FusedOptimizer(Optimizer):
         self.param_groups = self.param_groups
         self.state = defaultdict(Entry, {key: Entry(v) if type(v) is dict else v for key, v in self.state.items()})
         if is_copy:
-            self._store.lend_low_bits()
+            self._store.lend_low_bits(bits)
             self.gradients = gradients
 
     @property

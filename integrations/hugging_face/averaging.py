@@ -9,7 +9,7 @@ from typing import Any
 from transformers import Trainer
 
 from halfstep.integrations.temporary import temporarily
-from halfstep.integrations.wrappers import plain_optimizer
+from halfstep.integrations.wrappers import unwrap_optimizer
 
 
 class EvaluatesAverage(Trainer):
@@ -30,6 +30,6 @@ def _holding_average(trainer: Any) -> Iterator[None]:
     if not trainer.halfstep_setup.averaged or trainer.optimizer is None or trainer.halfstep_holds_average:
         yield
         return
-    average = plain_optimizer(trainer.optimizer).averaged_weights(trainer.model)
+    average = unwrap_optimizer(trainer.optimizer).averaged_weights(trainer.model)
     with temporarily(trainer, "halfstep_holds_average", True), average:
         yield

@@ -15,7 +15,7 @@ from halfstep.integrations.hugging_face import checks, replicas
 from halfstep.integrations.hugging_face.parameters import Parameters
 from halfstep.integrations.hugging_face.setup import Setup
 from halfstep.integrations.temporary import temporarily
-from halfstep.integrations.wrappers import plain_optimizer
+from halfstep.integrations.wrappers import unwrap_optimizer
 from halfstep.optimizers import FusedOptimizer, Muon
 from halfstep.optimizers.common.options import Group
 from halfstep.optimizers.common.parameters import parameters_of
@@ -43,7 +43,7 @@ class BuildsOptimizer(Trainer):
         is_new = self.optimizer is None
         with temporarily(self.args, "optim", OptimizerNames.ADAMW_TORCH):
             super().create_optimizer(*arguments, **keywords)
-        if not isinstance(plain_optimizer(self.optimizer), FusedOptimizer):
+        if not isinstance(unwrap_optimizer(self.optimizer), FusedOptimizer):
             self.optimizer = _in_place_of(self, self.optimizer)
         if is_new:
             replicas.share_first_weights(self)

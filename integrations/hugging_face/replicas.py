@@ -12,7 +12,7 @@ from halfstep.integrations.casting import is_plain_float
 from halfstep.integrations.full_precision import load_full_precision, weight_reader
 from halfstep.integrations.hugging_face.checks import uses_ddp
 from halfstep.integrations.hugging_face.parameters import Parameters
-from halfstep.integrations.wrappers import plain_model, plain_optimizer
+from halfstep.integrations.wrappers import plain_model, unwrap_optimizer
 from halfstep.ops.tensors.sharding import is_sharded
 from halfstep.optimizers.common.parameters import parameters_of
 
@@ -34,7 +34,7 @@ def share_first_weights(trainer: Any) -> None:
             value = _from_first_rank(torch.empty(param.shape) if param.is_meta else read(param), device)
             if dist.get_rank() and not param.is_meta:
                 load_full_precision(model, None, {name: value.to(param.device)}, strict=False)
-    optimizer = plain_optimizer(trainer.optimizer)
+    optimizer = unwrap_optimizer(trainer.optimizer)
     for extra in outside_model(trainer):
         optimizer.set_full_precision(extra, _from_first_rank(optimizer.full_precision(extra), device))
 

@@ -16,7 +16,7 @@ from halfstep.integrations.hugging_face import replicas, resizing
 from halfstep.integrations.hugging_face.setup import Setup
 from halfstep.integrations.spikes import SpikeWatcher
 from halfstep.integrations.temporary import temporarily
-from halfstep.integrations.wrappers import plain_optimizer
+from halfstep.integrations.wrappers import unwrap_optimizer
 from halfstep.ops.errors import warn_once
 from halfstep.optimizers import FusedOptimizer
 from halfstep.optimizers.common.parameters import parameters_of
@@ -34,7 +34,7 @@ class FusedStep(Trainer):
             with _accelerate_adapted(self):
                 return super().train(*arguments, **keywords)
         finally:
-            if isinstance(optimizer := plain_optimizer(self.optimizer), FusedOptimizer):
+            if isinstance(optimizer := unwrap_optimizer(self.optimizer), FusedOptimizer):
                 _drop_gradients(optimizer)
                 optimizer.gradients = "native"
                 vars(self)["halfstep_shapes"] = resizing.shapes_in(optimizer)
@@ -51,7 +51,7 @@ class FusedStep(Trainer):
 
     def _maybe_log_save_evaluate(self, tr_loss: Any, grad_norm: Any, *arguments: Any, **keywords: Any) -> None:
         if grad_norm is None:
-            grad_norm = plain_optimizer(self.optimizer).last_step.grad_norm
+            grad_norm = unwrap_optimizer(self.optimizer).last_step.grad_norm
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *arguments, **keywords)
 
 
@@ -63,7 +63,7 @@ class StepCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         """Also called when `auto_find_batch_size` starts again, after a batch that ran out of memory."""
-        optimizer = plain_optimizer(run["optimizer"])
+        optimizer = unwrap_optimizer(run["optimizer"])
         _drop_gradients(optimizer)
         _use_gradients_mode(self._trainer)
         in_fp16 = any(param.dtype == torch.float16 for param in parameters_of(optimizer.param_groups))
@@ -83,7 +83,7 @@ class StepCallback(TrainerCallback):
             self._reducer.reduce()
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **run: Any) -> None:
-        optimizer = plain_optimizer(run["optimizer"])
+        optimizer = unwrap_optimizer(run["optimizer"])
         # Accelerate's flag for a skipped step, which holds the schedule back.
         skipped = run["optimizer"]._is_overflow = bool(optimizer.last_step.skipped)
         if self._watcher is not None:  # the host has just waited for the step, so this costs no further wait
@@ -95,7 +95,7 @@ class StepCallback(TrainerCallback):
 
 
 def _use_gradients_mode(trainer: Any) -> None:
-    optimizer = plain_optimizer(trainer.optimizer)
+    optimizer = unwrap_optimizer(trainer.optimizer)
     # A subclass that builds a halfstep optimizer itself may have chosen a mode, which a later train() takes up again.
     if optimizer.gradients != "native":
         vars(trainer)["halfstep_gradients"] = optimizer.gradients

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
@@ -80,13 +80,19 @@ class _AccumulatingStep(OpenStep):
     def __init__(self, captured: bool) -> None:
         super().__init__(captured)
         self.filled: _Buffers = {}
+        # By position, the buffers that `step()` has set out to apply, and the codes of those that it has not reached.
+        self.applying: tuple[dict[int, int], dict[int, Tensor]] = {}, {}
 
-    def empty(self, keys: Iterable[int]) -> None:
-        buffers = list(map(self.filled.pop, keys))
-        for buffer in buffers:
-            buffer.batches = 0
-        if buffers:
-            zero_all([buffer.tensors[_SCALES] for buffer in buffers])
+    def empty(self, keys: Collection[int]) -> None:
+        if keys:
+            zero_all([self.filled[key].tensors[_SCALES] for key in keys])
+        for key in keys:
+            self.filled.pop(key).batches = 0
+
+    def empty_applied(self) -> None:
+        keys, waiting = self.applying
+        self.empty([key for position, key in keys.items() if position not in waiting and key in self.filled])
+        self.applying = {}, {}
 
     def close(self) -> None:
         self.empty(list(self.filled))
@@ -161,25 +167,23 @@ class Int8Gradients(HookedGradients[_AccumulatingStep]):
         # The step count and the number of the batch pick the random bits, so a resumed run draws the same ones.
         salt = (1 + max(map(_batches, buffers.values()))) * _SALT_SPACING
         self.before_running(selection, sources, self._adder)
+        step.filled.update({id(buffer.param): buffer for buffer in buffers.values()})
         try:
             self._adder.run(phases.accumulate(selection, sources, salt), phases.ONE_PASS, grads)
         finally:
             for position, buffer in buffers.items():
-                if position not in grads:
-                    buffer.batches += 1
-                    step.filled[id(buffer.param)] = buffer
+                buffer.batches += position not in grads
 
     def step(self, scale: float | Tensor | None) -> Outcome:
         with self.lock:
             settings, step = self.store.settings(scale), self.resume(scale)
             self._adder.follow_groups(settings.recipes)
+            step.empty_applied()  # if the last call was interrupted
             self.drain(step)
             keys = {position: key for position, key in enumerate(map(id, self.store.params)) if key in step.filled}
             codes = {position: step.filled[key].tensors[_CODES] for position, key in keys.items()}
-            try:
-                outcome = self.whole_step(settings, codes)
-            finally:
-                step.empty([key for position, key in keys.items() if position not in codes])
+            step.applying = keys, codes
+            outcome = self.whole_step(settings, codes)
             self.abandon()
             return outcome
 

@@ -118,9 +118,9 @@ class HookedGradients(GradientMode, Generic[Step]):
 
     def abandon(self) -> None:
         super().abandon()
-        step, self.open = self.open, None
-        if step is not None:
-            step.close()
+        if self.open is not None:
+            self.open.close()
+        self.open = None
 
     def bucket_bytes(self) -> int:
         params = [param for param in self.store.params if param.requires_grad and not is_lazy(param)]

@@ -45,7 +45,7 @@ class OpenStep:
         self.backward = backward
 
     def close(self) -> None:
-        """Called once, when the step is finished or abandoned."""
+        """Called when the step is finished or abandoned, and again if that was interrupted."""
 
     def _leave(self, backward: int) -> None:
         del self._endings[backward]

@@ -34,7 +34,8 @@ class UpdatedWeights:
         self._params.clear()
 
     def __del__(self) -> None:
-        self.unguard()
+        if self._params:
+            self.unguard()
 
 
 def guarded_class(describe: Callable[[Tensor], str]) -> type[Parameter]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,7 +18,7 @@ from halfstep.optimizers.state.entry import Entry
 from halfstep.torch_compat import version_of
 
 KEYS = (SplitWeight.key, NibbleWeight.key, CopiedWeight.key, KahanWeight.key, "master_weight")  # in any state
-ROW_SUMS_KEY, _STORAGE_KEY = "weight_row_sums", "weight_low_bits"
+ROW_SUMS_KEY, BYTES_KEY = "weight_row_sums", "weight_low_bits"
 _ATTRIBUTE = "_halfstep_low_bits"  # not a table of weak references: torch cannot swap a tensor that has one
 _EXACT_FORMATS: dict[torch.dtype, WeightFormat] = {
     torch.bfloat16: SplitWeight(torch.bfloat16, torch.int16),
@@ -197,26 +196,21 @@ def keep(model: nn.Module, extras: Mapping[int, Tensor | None]) -> None:
 def saved_form(param: Tensor) -> dict[str, Any]:
     """The bits of a weight that has no state yet, as an entry of a state dict.
 
-    They are a storage, because Accelerate moves every tensor of a new optimizer's state dict to the GPU.
+    They are bytes, because Accelerate moves every tensor of a new optimizer's state dict to the GPU.
     """
-    if param.dtype not in _EXACT_FORMATS or is_sharded(param) or (bits := bits_of(param)) is None:
+    if param.dtype not in _EXACT_FORMATS or is_sharded(param) or not param.numel() or not (bits := bits_of(param)):
         return {}
-    form, weight = _EXACT_FORMATS[param.dtype], param.detach()
-    extra = in_format(weight, bits, form).to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return {_STORAGE_KEY: extra.untyped_storage(), ROW_SUMS_KEY: row_sums(weight).cpu()}
+    weight = param.detach()
+    extra = in_format(weight, bits, _EXACT_FORMATS[param.dtype])
+    return {BYTES_KEY: extra.numpy(force=True).tobytes(), ROW_SUMS_KEY: row_sums(weight).cpu()}
 
 
 def restore(param: Tensor, saved: Mapping[str, Any]) -> None:
     """Takes what `saved_form` made. The weight may be loaded before or after."""
-    if param.dtype in _EXACT_FORMATS and not is_sharded(param):
-        form = _EXACT_FORMATS[param.dtype]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # which is what torch.load makes
-            extra = torch.empty(0, dtype=torch.uint8).set_(saved[_STORAGE_KEY].untyped().cpu()).clone()
-        if len(extra) == param.numel() * form.extra_dtype.itemsize > 0:
-            record_of(param).keep(
-                param, form, extra.view(form.extra_dtype).view(param.shape), saved[ROW_SUMS_KEY].cpu()
-            )
+    form = _EXACT_FORMATS.get(param.dtype)
+    if form and not is_sharded(param) and len(saved[BYTES_KEY]) == param.numel() * form.extra_dtype.itemsize:
+        extra = torch.frombuffer(bytearray(saved[BYTES_KEY]), dtype=form.extra_dtype).view(param.shape)
+        record_of(param).keep(param, form, extra, saved[ROW_SUMS_KEY].cpu())
 
 
 def free_low_bits(params: nn.Module | Iterable[Tensor]) -> None:

@@ -54,7 +54,7 @@ def get_ready(store: StateStore) -> None:
 def stamp(store: StateStore, state_dict: dict[str, Any]) -> None:
     """Completes the state dict that torch has made."""
     state = {key: sendable(dict(e.items())) if isinstance(e, dict) else e for key, e in state_dict["state"].items()}
-    state_dict["state"], is_new = state, not any(state.values())
+    state_dict["state"] = state
     for group, live in zip(state_dict["param_groups"], store.groups, strict=True):
         entries = [state.get(index, {}) for index in group["params"]]
         group["state_formats"] = list(map(signature, entries))
@@ -64,8 +64,15 @@ def stamp(store: StateStore, state_dict: dict[str, Any]) -> None:
             if average.WIDE_KEY in entry:  # under the key of released checkpoints; the record tells the two apart
                 entry[average.KEY] = entry.pop(average.WIDE_KEY)
         for index, param in zip(group["params"], live["params"], strict=True):
-            if is_new and param.requires_grad and (bits := low_bits.saved_form(param)):
-                state[index] = bits
+            if not state.get(index) and param.requires_grad and (bits := low_bits.saved_form(param)):
+                state[index], group["format_version"] = bits, max(group["format_version"], 1.2)
+
+
+@torch.no_grad()
+def low_bits_without_state(store: StateStore) -> dict[int, dict[str, Any]]:
+    """By position, for a copy or a pickle of the optimizer."""
+    waiting = (member for member in store.trained() if not store.has_state(member.param))
+    return {member.position: bits for member in waiting if (bits := low_bits.saved_form(member.param))}
 
 
 def holds_whole_average(saved_group: Group) -> bool:

@@ -251,10 +251,12 @@ class StateStore:
         upgrade(states, {**group, "params": models}, self.rules.recipe_for)
         group["format_version"] = released_codes.VERSION
 
-    def lend_low_bits(self) -> None:
-        """Tells weights that were copied or unpickled of the low bits in their state."""
-        for _, param, _, recipe in self.members():
-            if self.has_state(param) and (form := recipe.storage_for(param).weight).key in self.states[param]:
+    def lend_low_bits(self, without_state: Mapping[int, Mapping[str, Any]]) -> None:
+        """Tells weights that were copied or unpickled of their low bits: these by position, or those in their state."""
+        for position, param, _, recipe in self.members():
+            if position in without_state:
+                low_bits.restore(param, without_state[position])
+            elif self.has_state(param) and (form := recipe.storage_for(param).weight).key in self.states[param]:
                 low_bits.record_of(param).lend(param, form, self.states[param])
 
     def has_own_low_bits(self, state: State) -> bool:

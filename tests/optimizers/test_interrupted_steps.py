@@ -75,10 +75,11 @@ def test_after_a_failure_anywhere_step_finishes_and_moves_no_weight_twice(mode, 
     params, optimizer = descent(mode, backend=backend, max_grad_norm=100.0)
     total(params).backward()
     optimizer.step()
-    for number in itertools.count(0, 3):
+    for number in itertools.count():
         optimizer.zero_grad()
-        before = [(param[0].item(), int(optimizer.state[param]["step"])) for param in params]
-        last = optimizer.last_step
+        for param in params:
+            optimizer.set_full_precision(param, torch.zeros(4))
+        counts, last = [int(optimizer.state[param]["step"]) for param in params], optimizer.last_step
         with at_call(number, run_out_of_memory) as reached:
             total(params).backward()
             optimizer.step()
@@ -86,9 +87,9 @@ def test_after_a_failure_anywhere_step_finishes_and_moves_no_weight_twice(mode, 
             break
         if optimizer.last_step is last:
             optimizer.step()
-        for param, (value, count) in zip(params, before, strict=True):
-            moved = value - optimizer.full_precision(param)[0].item()
-            assert round(moved, 1) in (0, 1) and int(optimizer.state[param]["step"]) - count <= 1, number
+        for param, count in zip(params, counts, strict=True):
+            moved = -optimizer.full_precision(param)[0].item()
+            assert moved in (0, 1) and int(optimizer.state[param]["step"]) - count <= 1, number
     assert number > 30
 
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 import weakref
 
 import pytest
@@ -97,6 +98,20 @@ def test_a_trial_that_is_rolled_back_leaves_no_trace(build, cast, order):
         for part, saved in list(zip((model, optimizer), torch.load(io.BytesIO(file.getvalue())), strict=True))[::order]:
             part.load_state_dict(saved)
     assert torch.equal(train(model, optimizer), train(plain, build(plain.parameters(), 1e-5)))
+
+
+def test_a_weight_that_has_had_no_gradient_has_them_in_checkpoints_and_pickles():
+    torch.manual_seed(0)
+    model, resumed = nn.Linear(8, 8), nn.Linear(8, 8).bfloat16()
+    exact = model.weight.detach().clone()
+    optimizer = halfstep.AdamW(halfstep.cast_model(model).parameters())
+    model.bias.sum().backward()
+    optimizer.step()
+    resumed.load_state_dict(model.state_dict())
+    loaded = halfstep.AdamW(resumed.parameters())
+    loaded.load_state_dict(pickle.loads(pickle.dumps(optimizer.state_dict())))
+    for each in loaded, pickle.loads(pickle.dumps(optimizer)):
+        assert torch.equal(each.full_precision(each.param_groups[0]["params"][0]), exact)
 
 
 def test_a_checkpoint_from_before_the_first_step_has_them():

@@ -237,7 +237,8 @@ def test_a_note_beside_a_frozen_parameter_is_saved_and_loaded():
 
 
 def test_only_state_that_the_first_release_would_misread_has_a_new_version():
-    model, optimizer = train(*build("int8", "a"))
+    assert train(*build("int8", "a"))[1].state_dict()["param_groups"][0]["format_version"] == 2
+    model, optimizer = train(*build("fp32", "a"))
     assert optimizer.state_dict()["param_groups"][0]["format_version"] == 1
     optimizer.state[model["a"].bias]["grad_share"] = torch.tensor(0.5)
     assert optimizer.state_dict()["param_groups"][0]["format_version"] == 1.1

@@ -98,6 +98,7 @@ def test_lightnings_parser_sees_the_options(cls):
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_subclass_arguments(torch.optim.Optimizer, "optimizer", skip={"params"})
     typed = [f"--optimizer={cls.__module__}.{cls.__name__}", "--optimizer.moments=int8", "--optimizer.lr=0.5"]
+    typed += ["--optimizer.relative_step=false"] * (cls is halfstep.Adafactor)
     arguments = parser.parse_args(typed).optimizer.init_args.as_dict()
     group = cls([torch.zeros(2, 2, requires_grad=True)], **arguments).param_groups[0]
     assert (group["moments"], group["lr"]) == ("int8", 0.5)

@@ -131,6 +131,7 @@ class History(RuleBasedStateMachine):
 
     @rule(backwards=st.booleans())
     def save_and_load(self, backwards):
+        self.round_frozen_weights_without_state()
         torch.save(self.optimizer.state_dict(), file := io.BytesIO())
         order = -1 if backwards else 1
         params = {name: self.backend.tensor(p).requires_grad_(p.requires_grad) for name, p in self.params().items()}
@@ -140,7 +141,16 @@ class History(RuleBasedStateMachine):
 
     @rule(pickled=st.booleans())
     def go_on_with_a_copy(self, pickled):
+        self.round_frozen_weights_without_state()
         self.optimizer = pickle.loads(pickle.dumps(self.optimizer)) if pickled else copy.deepcopy(self.optimizer)
+
+    def round_frozen_weights_without_state(self):
+        """Their low bits are not saved, or every checkpoint of an adapter would hold those of its base."""
+        for name, param in self.params().items():
+            if isinstance(self.optimizer, halfstep.FusedOptimizer) and not (
+                param.requires_grad or self.optimizer.state.get(param)
+            ):
+                self.twins[name].weights[0].copy_(param.detach())
 
     @rule(dropped=st.booleans())
     def hand_over(self, dropped):
