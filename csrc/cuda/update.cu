@@ -24,8 +24,13 @@ constexpr int kPackBits<0> = 0;
 #if __CUDA_ARCH__ >= 1000
 constexpr int kResidentBlocks = 2;  // the same kernels need more registers from sm_100 on
 #else
+#if __CUDA_ARCH__ >= 800
+constexpr int kMostPackBits = 640;
+#else
+constexpr int kMostPackBits = 576;  // scaled fp16 moments spill on sm_75
+#endif
 constexpr int kResidentBlocks =
-    kPackBits<> > 640 || kMoments == 3 || kRoots == 2 || kBits<Average::Stored> ? 2 : 3;
+    kPackBits<> > kMostPackBits || kMoments == 3 || kRoots == 2 || kBits<Average::Stored> ? 2 : 3;
 #endif
 
 template <int N>
