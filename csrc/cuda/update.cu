@@ -151,6 +151,13 @@ struct Rounds {
   }
 };
 
+// Branches once, so that no branch comes between the accesses of a round.
+template <class Body>
+HS_INLINE void with_flag(bool flag, Body&& body) {
+  if (flag) return body(Index<1>{});
+  body(Index<0>{});
+}
+
 template <bool Writes, class Body>
 HS_INLINE void run_whole_rounds(const volatile Rounds& rounds, Body&& body) {
   const auto& data = rounds.data;
@@ -162,14 +169,18 @@ HS_INLINE void run_whole_rounds(const volatile Rounds& rounds, Body&& body) {
   for (u32 pack_number = threadIdx.x; pack_number < packs; pack_number += kThreads) {
     Registers<> registers = {};
     Run run = {};
-    if (strided) stage_offsets(rounds.layout, first + pack_number * kLength);
+    with_flag(strided, [&](auto gathers) {
+      if (gathers) stage_offsets(rounds.layout, first + pack_number * kLength);
+      for_each_pack(registers, [&](auto n, auto& pack) {
+        if (gathers && kGathered<decltype(n)::value>) {
+          pack.gather(data[n]);
+        } else if (n != kWeight || !kWritesOutput) {
+          pack.load_words(data[n] + u64(pack_number) * pack.kSize, 0);
+        }
+      });
+    });
     for_each_pack(registers, [&](auto n, auto& pack) {
       run.data[n] = pack.values;
-      if (kGathered<decltype(n)::value> && strided) {
-        pack.gather(data[n]);
-      } else if (n != kWeight || !kWritesOutput) {
-        pack.load_words(data[n] + u64(pack_number) * pack.kSize, 0);
-      }
       if constexpr (kHasScales<decltype(n)::value>)
         run.scales[n] = global(scales[n])[pack_number / kThreadsPerBlock];
     });
@@ -181,10 +192,12 @@ HS_INLINE void run_whole_rounds(const volatile Rounds& rounds, Body&& body) {
     body(run, first + pack_number * kLength);
     if (!Writes) continue;
     if (kScaledMoments) __syncwarp();  // every thread has read the old scale before one replaces it
-    for_each_pack(registers, [&](auto n, auto& pack) {
-      if (n == kGrad) return;
-      if (kGathered<decltype(n)::value> && strided) return pack.scatter(data[n]);
-      pack.store_words(data[n] + u64(pack_number) * pack.kSize, 0);
+    with_flag(strided, [&](auto gathers) {
+      for_each_pack(registers, [&](auto n, auto& pack) {
+        if (n == kGrad) return;
+        if (gathers && kGathered<decltype(n)::value>) return pack.scatter(data[n]);
+        pack.store_words(data[n] + u64(pack_number) * pack.kSize, 0);
+      });
     });
     for_each_moment([&](auto n, auto format) {
       if (format.kScaled && threadIdx.x % kThreadsPerBlock == 0)

@@ -76,7 +76,8 @@ class RecordingDriver:
             with pytest.raises(RuntimeError, match=r"(?i)cuda|not found"):
                 getattr(real_driver, name)(*arguments)
             if name == "cuLaunchKernel":
-                self.parameters = ctypes.string_at(ctypes.c_void_p.from_address(arguments[9]).value, 88)
+                address = ctypes.c_void_p.from_address(arguments[9]).value
+                self.parameters = ctypes.string_at(address, ctypes.sizeof(abi.UpdateArgs))
             self.calls.append((name, arguments))
             status = self.status if name == "cuLaunchKernel" else real_driver.CUresult.CUDA_SUCCESS
             return (status, results[name]) if name in results else (status,)
