@@ -49,7 +49,7 @@ class Piece:
     def write(self, tensor: Tensor, values: Tensor, unless: Tensor | None = None) -> None:
         if unless is not None:
             alike = tensor.device == values.device and tensor.dtype == values.dtype
-            if alike and tensor.is_contiguous() and not tensor.is_xla:
+            if alike and tensor.is_contiguous() and tensor.device.type != "xla":
                 return _overwrite(self._view(tensor), values, unless)
             values = torch.where(unless, self.read(tensor), values)
         if self._count == tensor.numel():
