@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 # A CPU's temporaries should stay in its cache; a GPU wants few launches; XLA fuses whole tensors by itself.
-_PIECE_SIZES = {"cpu": 1 << 17, "xla": 1 << 62}
+_PIECE_SIZES = {"cpu": 1 << 18, "xla": 1 << 62}
 _ACCELERATOR_PIECE_SIZE = 1 << 21
 _FEW_ITEMS = 1 << 12
 
