@@ -105,6 +105,7 @@ def only_asks_for_state(groups: Sequence[dict[str, Any]]) -> bool:
     if any((isinstance(rate, Tensor) and not rate.is_cpu) or rate != 0 for rate in rates):
         return False
     grads = [param.grad for param in parameters_of(groups) if param.requires_grad]
-    if not grads or any(grad is None or grad.layout != torch.strided for grad in grads):
+    dense = [grad for grad in grads if grad is not None and grad.layout == torch.strided]
+    if len(dense) < len(grads) or not any(map(Tensor.numel, dense)):
         return False
-    return not any(whole(grad.abs().sum()) != 0 for grad in grads)  # type: ignore[union-attr]
+    return not any(whole(grad.abs().sum()) != 0 for grad in dense)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from itertools import repeat
+import weakref
+from collections.abc import Callable
+from itertools import compress, repeat
 from operator import is_
 
 import torch
@@ -20,40 +22,46 @@ class History:
 
     def __init__(self, store: StateStore) -> None:
         self._store = store
-        self._all = torch.empty(0, device="cpu")
-        self._trained = torch.empty(0, dtype=torch.bool, device="cpu")
-        self._views: list[Tensor | None] = []
+        self._flat: list[Tensor] = []  # the shares, and which are trained. Emptied when any view is dropped
+        self._views: list[Callable[[], Tensor | None]] = []
         self._outline: object = None
 
     def read(self, params: list[Tensor], trained: list[bool]) -> Tensor:
         """By position, with -1 for a parameter that is not trained."""
-        self._follow(params, trained)
-        return torch.where(_in_use(self._trained), _in_use(self._all), -1)
+        shares, is_trained = self._gathered(params, trained)
+        return torch.where(is_trained, shares, -1)
 
-    def write(self, params: list[Tensor], trained: list[bool], shares: Tensor) -> None:
-        for param, view, wanted in zip(params, self._follow(params, trained), trained, strict=False):
-            if view is None and wanted and self._store.states.get(param):
+    def write(self, params: list[Tensor], trained: list[bool], values: Tensor) -> None:
+        for param, state in compress(zip(params, map(self._store.states.get, params), strict=True), trained):
+            if state and KEY not in state:
                 self.add_to_state(param)
-        self._follow(params, trained)
-        self._all.copy_(torch.where(_in_use(self._trained), shares, _in_use(self._all)))
+        shares, is_trained = self._gathered(params, trained)
+        shares.copy_(torch.where(is_trained, values, shares))
 
     def add_to_state(self, param: Tensor) -> None:
         self._store.states[param].setdefault(KEY, memory.zeros((), torch.float32, local_part(param).device))
 
-    def _follow(self, params: list[Tensor], trained: list[bool]) -> list[Tensor | None]:
-        """Gathers the shares again if someone has loaded, cleared or replaced any."""
+    def _gathered(self, params: list[Tensor], trained: list[bool]) -> list[Tensor]:
+        """Gathers them again if someone has loaded, cleared or replaced any."""
         states = [state or {} for state in map(self._store.states.get, params)]
         found, device = list(map(dict.get, states, repeat(KEY))), self._store.device
-        if (trained, device) != self._outline or not all(map(is_, found, self._views)):
-            self._all = memory.zeros((max(len(params), 1),), torch.float32, device)
-            self._trained = torch.tensor(trained or [False], device="cpu").to(device, non_blocking=True)
+        known = [view() for view in self._views]
+        if not (self._flat and (trained, device) == self._outline and all(map(is_, found, known))):
+            shares = memory.zeros((max(len(params), 1),), torch.float32, device)
             for position, (state, share) in enumerate(zip(states, found, strict=True)):
                 if share is not None:
                     value = _in_use(local_part(torch.as_tensor(share)))
                     with torch.inference_mode(False), torch.no_grad():
-                        state[KEY] = self._all[position].copy_(value)
-            self._views, self._outline = list(map(dict.get, states, repeat(KEY))), (trained, device)
-        return self._views
+                        state[KEY] = shares[position].copy_(value)
+            flat = self._flat = [shares, torch.tensor(trained or [False], device="cpu").to(device, non_blocking=True)]
+            views = map(dict.get, states, repeat(KEY))
+            self._views = [_nothing if view is None else weakref.ref(view, lambda _: flat.clear()) for view in views]
+            self._outline = trained, device
+        return list(map(_in_use, self._flat))
+
+
+def _nothing() -> None:
+    return None
 
 
 def _in_use(tensor: Tensor) -> Tensor:

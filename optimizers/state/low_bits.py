@@ -198,7 +198,7 @@ def saved_form(param: Tensor) -> dict[str, Any]:
 
     They are bytes, because Accelerate moves every tensor of a new optimizer's state dict to the GPU.
     """
-    if param.dtype not in _EXACT_FORMATS or is_sharded(param) or not param.numel() or not (bits := bits_of(param)):
+    if param.dtype not in _EXACT_FORMATS or is_sharded(param) or not (bits := bits_of(param)) or not param.numel():
         return {}
     weight = param.detach()
     extra = in_format(weight, bits, _EXACT_FORMATS[param.dtype])
