@@ -1,7 +1,9 @@
 """save_pretrained and in_full_precision give each library's own files, with every bit."""
 
 import copy
+import runpy
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import halfstep
 from ecosystem import library_jobs as jobs
 from ecosystem import tiny_models as tiny
 from ecosystem.trainers import assert_has_low_bits, make_trainer, use
+from forking import CONTEXT
 
 
 def trained(model, **options):
@@ -144,14 +147,7 @@ def test_a_diffusers_pipeline_is_saved_with_every_bit(tmp_path):
     tiny.assert_same_weights(loaded, halfstep.full_precision_state_dict(pipeline.unet, optimizer))
 
 
-def resident_bytes(key):
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(key))
-    return 1024 * int(line.split()[1])
-
-
-@pytest.mark.integration
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_saving_200_million_parameters_adds_little_more_than_one_tensor_to_the_peak(tmp_path):
+def measure_saving(folder):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 11, "num_attention_heads": 8}
@@ -160,15 +156,20 @@ def test_saving_200_million_parameters_adds_little_more_than_one_tensor_to_the_p
     model.to_empty(device="cpu")
     for param in model.parameters():
         param.data.fill_(1)
-    trainer = use(make_trainer(model, tmp_path), "sgd", dtype="bf16")
+    trainer = use(make_trainer(model, folder), "sgd", dtype="bf16")
     trainer.create_optimizer().prepare()
-    largest = 4 * max(param.numel() for param in model.parameters())
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident_bytes("VmRSS")
-    trainer.save_model()
-    added = resident_bytes("VmHWM") - before
+    peak_bytes = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "peaks.py"))["peak_bytes"]
+    added, _ = peak_bytes(trainer.save_model, torch.device("cpu"))
+    return added, model.num_parameters(), 4 * max(param.numel() for param in model.parameters())
+
+
+@pytest.mark.integration
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_saving_200_million_parameters_adds_little_more_than_one_tensor_to_the_peak(tmp_path):
+    with ProcessPoolExecutor(1, CONTEXT) as fresh:  # what earlier tests have left in the heap would count
+        added, parameters, largest = fresh.submit(measure_saving, tmp_path).result()
     written = (tmp_path / "model.safetensors").stat().st_size
     (tmp_path / "model.safetensors").unlink()
-    print(f"{model.num_parameters():,} parameters: {added:,} bytes added; the largest tensor has {largest:,}")
-    assert written > 4 * model.num_parameters() > 8e8
+    print(f"{parameters:,} parameters: {added:,} bytes added; the largest tensor has {largest:,}")
+    assert written > 4 * parameters > 8e8
     assert added < 2.5 * largest
