@@ -29,8 +29,14 @@ constexpr int kMostPackBits = 640;
 #else
 constexpr int kMostPackBits = 576;  // scaled fp16 moments spill on sm_75
 #endif
+// Two roots for each element leave room only for the narrowest formats, and only on sm_90.
+#if __CUDA_ARCH__ == 900
+constexpr bool kRootsFit = kRoots < 2 || (kPackBits<> <= 320 && !Grad::kScaled);
+#else
+constexpr bool kRootsFit = kRoots < 2;
+#endif
 constexpr int kResidentBlocks =
-    kPackBits<> > kMostPackBits || kMoments == 3 || kRoots == 2 || kBits<Average::Stored> ? 2 : 3;
+    kPackBits<> > kMostPackBits || kMoments == 3 || !kRootsFit || kBits<Average::Stored> ? 2 : 3;
 #endif
 
 template <int N>
