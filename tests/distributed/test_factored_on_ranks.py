@@ -1,5 +1,6 @@
 """Factored moments, Adafactor and four low bits on uneven and empty shards, against one process."""
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor
 import halfstep
 from reference import noise
 
+pytestmark = pytest.mark.integration
 # On three ranks: uneven shards, an empty one, stacked experts, a convolution and a vector.
 SHAPES = [(37, 131), (2, 2100), (4, 40, 36), (31, 16, 3, 3), (7,)]
 FACTORED = {"lr": 0.01, "second_moment": "factored"}

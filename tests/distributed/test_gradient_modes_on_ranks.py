@@ -20,6 +20,7 @@ from halfstep.ops.tensors.sharding import whole
 from halfstep.optimizers.gradients import hooks
 from reference import noise, params_of
 
+pytestmark = pytest.mark.integration
 HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")
 needs_grad_dtype = pytest.mark.skipif(not HAS_GRAD_DTYPE, reason="needs torch 2.10")
 MODES = ["release", "int8", *["fp32"] * HAS_GRAD_DTYPE]

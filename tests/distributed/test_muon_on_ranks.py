@@ -18,6 +18,7 @@ from halfstep.optimizers.gradients import hooks
 from halfstep.optimizers.muon import batches, matrices
 from reference import noise
 
+pytestmark = pytest.mark.integration
 OPTIONS = {"lr": 0.02, "matmul_dtype": "fp32", "backend": "fused", "max_grad_norm": 1.0, "ema_decay": 0.9}
 MATRICES = 4 + 1 + 3 + 1 + 4 + 1
 
