@@ -95,8 +95,9 @@ struct ChunkRoots {
     for (int age = 0; age < kRoots; ++age) {
       roots[age].load_words(reinterpret_cast<const char*>(columns[age]), column);
       const float row = global(rows[age])[line];
+      // Never fused with a later sum, or a strided tensor would get other last bits.
       HS_UNROLL
-      for (int i = 0; i < kLength; ++i) roots[age].values[i] *= row;
+      for (int i = 0; i < kLength; ++i) roots[age].values[i] = __fmul_rn(roots[age].values[i], row);
     }
   }
 };

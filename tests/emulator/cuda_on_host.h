@@ -37,6 +37,7 @@ inline bool __any_sync(unsigned mask, bool vote) {
 }
 
 inline double __dsqrt_rn(double x) { return __builtin_sqrt(x); }
+inline float __fmul_rn(float a, float b) { return a * b; }
 extern "C" float sqrtf(float x), fabsf(float x), copysignf(float size, float sign), fmaxf(float a, float b),
     fminf(float a, float b);
 

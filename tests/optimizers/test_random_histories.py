@@ -222,7 +222,8 @@ class NarrowHistory(History):
         }
         if overflow and (filled := [grad for grad in grads.values() if grad.numel()]):
             filled[seed % len(filled)].view(-1)[-1] = math.inf
-        last = torch.zeros((), requires_grad=True) * 1  # made first, so backward comes to it last
+        # Made first and on the same device, so backward comes to it last.
+        last = torch.zeros((), requires_grad=True, device=self.backend.device) * 1
         last.register_hook(press_ctrl_c if interrupted else torch.clone)
         outputs = {params[name] * 1: grad.to(params[name]) for name, grad in grads.items()}
         with pytest.raises(KeyboardInterrupt) if interrupted else contextlib.nullcontext():
