@@ -205,6 +205,8 @@ HS_INLINE void run_whole_rounds(const volatile Rounds& rounds, Body&& body) {
         if (gathers && kGathered<decltype(n)::value>) return pack.scatter(data[n]);
         pack.store_words(data[n] + u64(pack_number) * pack.kSize, 0);
       });
+      // Or NVRTC 13.0 merges the last stores of both branches into narrow ones.
+      if (kGathered<kGrad> && !gathers) asm volatile("" ::: "memory");
     });
     for_each_moment([&](auto n, auto format) {
       if (format.kScaled && threadIdx.x % kThreadsPerBlock == 0)

@@ -29,12 +29,14 @@ def test_every_released_module_still_imports():
             assert importlib.import_module(name).__name__ == name
 
 
-def test_a_moved_module_shows_its_successors_own_objects():
-    for old_name, new_name in moved.MOVED.items():
-        old, new = (importlib.import_module(f"halfstep.{name}") for name in (old_name, new_name))
-        assert f"halfstep.{old_name}" in MODULES, "only a released module needs its old path"
-        names = [name for name in vars(new) if not name.startswith("_")]
-        assert names and all(getattr(old, name) is getattr(new, name) for name in names)
+@pytest.mark.parametrize(("old_name", "new_name"), moved.MOVED.items())
+def test_a_moved_module_shows_its_successors_own_objects(old_name, new_name):
+    if "hugging_face" in new_name:
+        pytest.importorskip("transformers")
+    old, new = (importlib.import_module(f"halfstep.{name}") for name in (old_name, new_name))
+    assert f"halfstep.{old_name}" in MODULES, "only a released module needs its old path"
+    names = [name for name in vars(new) if not name.startswith("_")]
+    assert names and all(getattr(old, name) is getattr(new, name) for name in names)
 
 
 def test_what_never_existed_is_still_an_import_error():
