@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from typing_extensions import Unpack
 
 from halfstep.errors import ConfigError, UnknownOptionError, describe_unknown
+from halfstep.ops.formats.average import with_released_offset
 from halfstep.ops.rule import Rule
 from halfstep.ops.step.phases import Stages
 from halfstep.ops.step.ranks import NormRanks
@@ -287,6 +288,7 @@ class FusedOptimizer(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also for older pickles, which lack some of these names, and for a state that is only replaced."""
         state, is_copy = dict(state), "_store" not in vars(self)
+        restored = with_released_offset if is_copy and "_staging" not in state else dict
         gradients, norm_ranks = state.pop("_gradients", "native"), state.pop("_norm_ranks", NormRanks())
         staging_mb, bits = state.pop("_staging", UNLISTED_DEFAULTS["offload_buffer_mb"]), state.pop("_low_bits", {})
         super().__setstate__(state)
@@ -297,7 +299,8 @@ class FusedOptimizer(Optimizer):
             self._store.norm_ranks = norm_ranks
         self.defaults.update(saved.BOOKKEEPING)
         self.param_groups = self.param_groups
-        self.state = defaultdict(Entry, {key: Entry(v) if type(v) is dict else v for key, v in self.state.items()})
+        entries = {key: Entry(restored(value)) for key, value in self.state.items() if type(value) is dict}
+        self.state = defaultdict(Entry, {**self.state, **entries})
         if is_copy:
             self._store.lend_low_bits(bits)
             self.gradients = gradients

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from halfstep.ops.formats.rounding import narrow, uniform, widen
 
-KEY, WIDE_KEY = "ema_offset", "ema_weight"
+# Distributed checkpoints load only if both formats have one key, so the dtype tells them apart where it can.
+KEY, WIDE_OFFSET_KEY = "ema_offset", "ema_wide_offset"
 _UNIT = 64
 
 
@@ -27,8 +28,7 @@ class AverageFormat:
 
     @property
     def key(self) -> str:
-        """Distributed checkpoints load only if both formats have one key, so the dtype tells them apart if it can."""
-        return WIDE_KEY if self.dtype == torch.float64 else KEY
+        return KEY
 
     def cpp_type(self) -> str:
         return "FullAverage"
@@ -50,9 +50,11 @@ class AverageFormat:
 
 
 class OffsetAverage(AverageFormat):
-    """The average minus the weight, times 64: in fp16, or in float64 beside a float64 weight."""
+    """The average minus the weight, times 64: in fp16, or in float64 as version 1.1 had it beside a float64 weight."""
 
-    key = KEY
+    @property
+    def key(self) -> str:
+        return WIDE_OFFSET_KEY if self.dtype == torch.float64 else KEY
 
     def cpp_type(self) -> str:
         return "OffsetAverage"
@@ -72,17 +74,21 @@ class OffsetAverage(AverageFormat):
         return narrow(offset, self.dtype, dither)
 
 
-def average_formats(weight_dtype: torch.dtype) -> dict[str, AverageFormat]:
-    """By the value of `ema_storage`."""
-    if weight_dtype == torch.float64:
-        return {"fp32": AverageFormat(weight_dtype), "offset": OffsetAverage(weight_dtype)}
-    return {"fp32": AverageFormat(torch.float32), "offset": OffsetAverage(torch.float16)}
+def average_format(weight_dtype: torch.dtype, ema_storage: str) -> AverageFormat:
+    if weight_dtype == torch.float64:  # whose distance would be no smaller
+        return AverageFormat(weight_dtype)
+    return OffsetAverage(torch.float16) if ema_storage == "offset" else AverageFormat(torch.float32)
 
 
 def averages_in(state: Mapping[str, Any], weight_dtype: torch.dtype) -> list[AverageFormat]:
     """The formats of the averages that this state holds."""
-    whole, offset = average_formats(weight_dtype).values()
-    found = [form for form in (whole, offset) if state.get(form.key) is not None]
-    if found and whole.key == offset.key:
-        return [offset if getattr(state[KEY], "dtype", None) == offset.dtype else whole]
-    return found
+    is_offset = getattr(state.get(KEY), "dtype", None) == torch.float16
+    usual = OffsetAverage(torch.float16) if is_offset else average_format(weight_dtype, "fp32")
+    return [form for form in (usual, OffsetAverage(torch.float64)) if state.get(form.key) is not None]
+
+
+def with_released_offset(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """State of version 1.1, in which every average is a distance, under the keys that it has now."""
+    if getattr(state.get(KEY), "dtype", None) != torch.float64:
+        return state
+    return {WIDE_OFFSET_KEY if key == KEY else key: value for key, value in state.items()}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from halfstep.ops.formats import average
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.common.options import Group
 from halfstep.optimizers.state.convert import StateError, sendable
@@ -26,7 +27,8 @@ Entry = Mapping[str, Any]
 
 def signature(entry: Entry) -> str:
     """Such as "exp_avg=int8 exp_avg_block_scale=float32"."""
-    tensors = {key: value for key, value in entry.items() if isinstance(value, Tensor) and key != "step"}
+    named = {average.KEY if key == average.WIDE_OFFSET_KEY else key: value for key, value in entry.items()}
+    tensors = {key: value for key, value in named.items() if isinstance(value, Tensor) and key != "step"}
     return " ".join(f"{key}={str(value.dtype).removeprefix('torch.')}" for key, value in tensors.items())
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from halfstep.ops.abi import DTYPE_CODES
 from halfstep.ops.formats import nibbles
-from halfstep.ops.formats.average import KEY, WIDE_KEY, AverageFormat, averages_in
+from halfstep.ops.formats.average import KEY, WIDE_OFFSET_KEY, AverageFormat, averages_in
 from halfstep.ops.formats.factored import FactoredMoment
 from halfstep.ops.formats.moments import ByteMoment, MomentFormat, RelativeMoment, scale_shape, scaled_formats
 from halfstep.ops.formats.storage import Storage
@@ -85,7 +85,7 @@ def sendable(state: State) -> State:
 
 def format_keys(storage: Storage) -> list[str]:
     """The keys that a format uses in some layout."""
-    keys = [*_EXTRAS, KEY, WIDE_KEY]
+    keys = [*_EXTRAS, KEY, WIDE_OFFSET_KEY]
     for moment in storage.moments:
         keys += [form.scale_key for form in scaled_formats(moment.key, moment.squared).values()]
         keys += [moment.key, *_tensor_scale_keys(moment.key), *(_factored(moment).keys if moment.squared else ())]

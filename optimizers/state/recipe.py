@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halfstep.errors import ConfigError
 from halfstep.ops.errors import warn_once
-from halfstep.ops.formats.average import average_formats
+from halfstep.ops.formats.average import average_format
 from halfstep.ops.formats.factored import FactoredMoment
 from halfstep.ops.formats.gradients import plain_gradient
 from halfstep.ops.formats.moments import MomentFormat, RelativeMoment, scaled_formats
@@ -116,7 +116,7 @@ def _storage(
     factored: FactoredMoment | None,
 ) -> Storage:
     moments = recipe.rule.moments
-    average = average_formats(dtype)[recipe.ema_storage] if recipe.averaged else None
+    average = average_format(dtype, recipe.ema_storage) if recipe.averaged else None
     if dtype == torch.float64:
         weight = WeightFormat(dtype)
         formats = {moment.name: MomentFormat(moment.name, dtype, moment.squared) for moment in moments}

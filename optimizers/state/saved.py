@@ -23,7 +23,7 @@ from halfstep.optimizers.state.store import StateStore
 
 FORMAT_VERSION = 1
 # A group has the lowest version that describes its state, so that an older halfstep refuses only what it would misread.
-_FIRST_WITH_KEY = {average.KEY: 1.1, "grad_share": 1.1, "low_nibbles": 1.2}
+_FIRST_WITH_KEY = {average.KEY: 1.1, average.WIDE_OFFSET_KEY: 1.1, "grad_share": 1.1, "low_nibbles": 1.2}
 _VERSIONS = (FORMAT_VERSION, 1.1, 1.2, released_codes.VERSION)
 # These live in the groups, which are all that distributed checkpoints and other wrappers keep besides the state.
 BOOKKEEPING = {"format_version": released_codes.VERSION, "state_formats": None}
@@ -58,14 +58,14 @@ def stamp(store: StateStore, state_dict: dict[str, Any]) -> None:
     for group, live in zip(state_dict["param_groups"], store.groups, strict=True):
         entries = [state.get(index, {}) for index in group["params"]]
         group["state_formats"] = list(map(signature, entries))
-        group["format_version"] = max(_version(store, live, entries), 1.2 * holds_whole_average(group))
+        group["format_version"] = max(_version(store, live, entries), 1.2 * any(map(_has_whole_average, entries)))
         group.update({name: {} for name in UNSAVED_OPTIONS if name in group})
-        for entry in entries:
-            if average.WIDE_KEY in entry:  # under the key of released checkpoints; the record tells the two apart
-                entry[average.KEY] = entry.pop(average.WIDE_KEY)
         for index, param in zip(group["params"], live["params"], strict=True):
             if not state.get(index) and param.requires_grad and (bits := low_bits.saved_form(param)):
                 state[index], group["format_version"] = bits, max(group["format_version"], 1.2)
+        for entry in entries if group["format_version"] < 1.2 else ():  # as it was loaded
+            if average.WIDE_OFFSET_KEY in entry:
+                entry[average.KEY] = entry.pop(average.WIDE_OFFSET_KEY)
 
 
 @torch.no_grad()
@@ -76,20 +76,17 @@ def low_bits_without_state(store: StateStore) -> dict[int, dict[str, Any]]:
 
 
 def holds_whole_average(saved_group: Group) -> bool:
-    """Whether this group's average is the average itself, and not its distance from the weight."""
-    record = " ".join(saved_group.get("state_formats") or ())
-    return f"{average.KEY}=float32" in record or f"{average.WIDE_KEY}=" in record
+    """Whether this group's average is the average itself, and not its distance from the weight in fp16."""
+    return f"{average.KEY}=float32" in " ".join(saved_group.get("state_formats") or ())
 
 
 def restored_average(entry: Mapping[str, Any], saved_group: Group) -> Mapping[str, Any]:
     """A saved entry with its average under the key, and in the dtype, of its format."""
-    if not isinstance(stored := entry.get(average.KEY), Tensor):
+    if not isinstance(stored := entry.get(average.KEY), Tensor) or holds_whole_average(saved_group):
         return entry
-    others = {key: value for key, value in entry.items() if key != average.KEY}
-    if holds_whole_average(saved_group):
-        return {**others, average.WIDE_KEY: stored} if stored.dtype == torch.float64 else entry
-    # A distributed checkpoint has cast it to the dtype of the loader's own average.
-    return {**others, average.KEY: stored.half()} if stored.dtype == torch.float32 else entry
+    if stored.dtype == torch.float32:  # a distributed checkpoint has cast it to the dtype of the loader's own
+        return {**entry, average.KEY: stored.half()}
+    return average.with_released_offset(entry) if saved_group.get("format_version", FORMAT_VERSION) < 1.2 else entry
 
 
 def check_version(state_dict: Mapping[str, Any]) -> None:
@@ -109,6 +106,10 @@ def extra_entries(state_dict: Mapping[str, Any]) -> dict[Any, Any]:
         if isinstance(value, Mapping) and value and (str(key).isdigit() or "exp_avg" in value):
             raise ValueError(f"The saved state has an entry {key!r}, which none of its groups lists.")
     return copy.deepcopy(extras)
+
+
+def _has_whole_average(entry: Mapping[str, Any]) -> bool:
+    return getattr(entry.get(average.KEY), "dtype", None) in (torch.float32, torch.float64)
 
 
 def _version(store: StateStore, group: Group, entries: list[dict[str, Any]]) -> float:

@@ -187,3 +187,20 @@ def test_inside_the_average_exports_give_it_checkpoints_are_refused_and_buffers_
         assert not torch.equal(model[1].running_mean, raw["1.running_mean"])
     for holder in optimizer, None:
         torch.testing.assert_close(halfstep.full_precision_state_dict(model, holder), raw, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:halfstep is using its slower")
+@pytest.mark.parametrize("ema_storage", ["fp32", "offset"])
+@pytest.mark.parametrize(("saved", "loaded"), [(torch.float32, torch.float64), (torch.float64, torch.float32)])
+def test_the_average_loads_beside_weights_of_another_width(saved, loaded, ema_storage):
+    def averaging(param):
+        return halfstep.AdamW([param.requires_grad_()], lr=0.1, ema_decay=0.9, ema_storage=ema_storage)
+
+    first = averaging(noise((9, 5), 0).to(saved))
+    take_steps(first, range(3))
+    second = averaging(params_of(first)[0].detach().to(loaded))
+    second.load_state_dict(first.state_dict())
+    for optimizer in first, second:
+        take_steps(optimizer, [3])
+    torch.testing.assert_close(values(second, True), values(first, True), rtol=0, atol=1e-3)
+    assert (values(first, True) - values(first)).abs().mean() > 0.05

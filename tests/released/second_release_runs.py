@@ -37,6 +37,7 @@ SETTINGS = {
     "int4": Setting("AdamW", {"moments": "int4", **AVERAGED}, width=128),
     "average": Setting("AdamW", {**AVERAGED, **CLIPPED}, scaler="dynamic"),
     "average_fp32": Setting("LAMB", AVERAGED, torch.float32),
+    "average_float64": Setting("AdamW", AVERAGED, torch.float64),
     "release": Setting("AdamW", {"gradients": "release", **CLIPPED}, torch.float16, "dynamic"),
     "int8_gradients": Setting("AdamW", {"gradients": "int8", **CLIPPED}, scaler="static", width=128, tolerance=3e-2),
     "fp32_gradients": Setting("FairseqAdam", {"gradients": "fp32"}, torch.float16, "fairseq"),
@@ -54,7 +55,7 @@ SAVES = [
     *((name, "pickle") for name in SETTINGS if name != "muon_adapted"),  # torch cannot pickle a parametrization
     *((name, "direct") for name in ("int8", "int4", "average", "release", "sgd", "lion", "muon", "muon_adapted")),
     *((name, "named") for name in SETTINGS if not name.endswith("_gradients")),
-    *((name, "flattened") for name in ("int4", "average", "release", "muon")),
+    *((name, "flattened") for name in ("int4", "average", "average_float64", "release", "muon")),
 ]
 SHARDED = ["int4", "release", "muon"]  # saved as "named" by two ranks
 
@@ -74,7 +75,7 @@ def build_model(setting, key):
     model = nn.Sequential(OrderedDict(layers))
     for index, param in enumerate(model.parameters()):
         param.data.copy_(pattern(param.shape, key + index) / 3)
-    return halfstep.cast_model(model, setting.dtype)
+    return model.double() if setting.dtype == torch.float64 else halfstep.cast_model(model, setting.dtype)
 
 
 class Run:

@@ -59,12 +59,34 @@ def test_a_saved_run_goes_on(saved, name, layout):
 
 
 @pytest.mark.parametrize("layout", ["state_dict", "pickle"])
-@pytest.mark.parametrize("name", ["int8", "int4", "release", "muon"])
+@pytest.mark.parametrize("name", ["int8", "int4", "average_float64", "release", "muon"])
 def test_what_is_saved_again_before_a_step_is_still_whole(saved, name, layout):
     first, second = restored(saved / f"{name}-{layout}", name, layout), Run(name, key=200)
     second.restore(copy.deepcopy(first.checkpoint("state_dict")), "state_dict")
     for run in second, pickle.loads(pickle.dumps(first)):
         assert_goes_on(run, name, saved / f"{name}.expected")
+
+
+@pytest.mark.parametrize("layout", ["state_dict", "pickle"])
+def test_a_float64_average_is_whole_when_only_some_have_been_converted(saved, layout):
+    first = restored(saved / f"average_float64-{layout}", "average_float64", layout)
+    first.model.body.weight.grad = torch.ones_like(first.model.body.weight)
+    first.optimizer.step()
+    second = Run("average_float64", key=200)
+    second.restore(copy.deepcopy(first.checkpoint("state_dict")), "state_dict")
+    for run in second, pickle.loads(pickle.dumps(first)):
+        assert torch.equal(run.weights(averaged=True), first.weights(averaged=True))
+
+
+@pytest.mark.parametrize(("steps", "ema_storage"), [([], "fp32"), (AFTER, "fp32"), (AFTER, "offset")])
+def test_a_float64_average_goes_through_a_flattened_checkpoint_again(saved, steps, ema_storage, tmp_path):
+    first = restored(saved / "average_float64-flattened", "average_float64", "flattened")
+    first.train(steps)
+    dcp.save(first.checkpoint("flattened"), checkpoint_id=tmp_path)
+    second = Run("average_float64", key=200, ema_storage=ema_storage)
+    dcp.load(state := second.checkpoint("flattened"), checkpoint_id=tmp_path)
+    second.restore(state, "flattened")
+    assert torch.equal(second.weights(averaged=True), first.weights(averaged=True))
 
 
 @pytest.mark.parametrize("name", SHARDED)
