@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from halfstep.integrations.full_precision import load_full_precision
 from halfstep.integrations.hugging_face.parameters import Parameters
@@ -23,6 +24,7 @@ from halfstep.optimizers.common.parameters import parameters_of
 class CompleteCheckpoints(Trainer):
     model: nn.Module
     optimizer: Any
+    lr_scheduler: Any
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         reshard(self.model)
@@ -50,7 +52,13 @@ class CompleteCheckpoints(Trainer):
                 # With other groups than the saved ones, loading the optimizer will say so.
                 if index in params and params[index].shape == value.shape and not names.in_model(params[index]):
                     params[index].detach().copy_(value)
-        super()._load_optimizer_and_scheduler(checkpoint)
+        files = [Path(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)] if checkpoint else []
+        if files and all(map(Path.is_file, files)) and _resumes_on_host(self):
+            # Mapped, so that the ranks share one copy of the file.
+            self.optimizer.load_state_dict(torch.load(files[0], map_location="cpu", mmap=True, weights_only=True))
+            self.lr_scheduler.load_state_dict(torch.load(files[1], weights_only=True))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *arguments: Any, **keywords: Any) -> None:
         with _loading_every_bit(self, resume_from_checkpoint):
@@ -64,6 +72,13 @@ class CompleteCheckpoints(Trainer):
             super()._load_best_model()
         # Or the best weights would be saved with the low bits of the last ones.
         self._load_optimizer_and_scheduler(self.state.best_model_checkpoint)
+
+
+def _resumes_on_host(trainer: Any) -> bool:
+    """Under DDP the Trainer would load all offloaded state onto each GPU. A subclass keeps its own way of loading."""
+    loader = trainer.halfstep_setup.trainer_class._load_optimizer_and_scheduler
+    offloads = any(group.get("offload") for group in trainer.optimizer.param_groups)
+    return offloads and loader is Trainer._load_optimizer_and_scheduler and not trainer.is_fsdp_enabled
 
 
 @contextmanager

@@ -259,6 +259,17 @@ def test_accelerate_does_not_move_the_low_bits_to_the_device(tmp_path, monkeypat
     assert all(group["offload"] for group in trainer.optimizer.param_groups)
 
 
+def test_offloaded_state_is_loaded_on_the_host_when_there_are_several_gpus(tmp_path, monkeypatch):
+    first, second = (use(make_trainer(runs.Regression(), tmp_path, runs.samples()), offload=True) for _ in range(2))
+    first.train()
+    second.create_optimizer_and_scheduler(first.state.max_steps)
+    monkeypatch.setattr(type(second.args), "world_size", 2)
+    monkeypatch.setattr(type(second.args), "device", torch.device("cuda", 0))
+    second._load_optimizer_and_scheduler(str(tmp_path / f"checkpoint-{first.state.max_steps}"))
+    torch.testing.assert_close(second.optimizer.state_dict()["state"], first.optimizer.state_dict()["state"])
+    assert second.lr_scheduler.last_epoch == first.state.max_steps
+
+
 def test_16_bit_files_can_be_asked_for(pretrained, tmp_path):
     use(make_trainer(tiny.load(pretrained), tmp_path), dtype="bf16", save_full_precision=False).save_model()
     assert tiny.load(tmp_path).dtype == torch.bfloat16
