@@ -12,7 +12,7 @@ import torch
 from hypothesis import settings
 
 from emulator.driver import EmulatedDriver
-from emulator.guards import check_guards, guarded
+from emulator.guards import check_guards, forget_guards, guarded
 from halfstep.ops import backends
 from halfstep.ops.runtimes.cache import cache_folder
 from halfstep.ops.runtimes.cuda import CudaRuntime
@@ -74,6 +74,7 @@ def _provide(name, monkeypatch):
     else:
         yield Backend(name, cpu, "fused" if name == "cpu" else "portable")
     check_guards("The test")
+    forget_guards()
 
 
 @pytest.fixture(params=["portable", *KERNELS])

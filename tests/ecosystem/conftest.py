@@ -6,7 +6,7 @@ import pytest
 
 from ecosystem import tiny_models
 
-os.environ["HF_HUB_OFFLINE"] = "1"  # every model here is built from a config
+os.environ["HF_HUB_OFFLINE"] = "1"  # only test_examples.py needs a model that is not built from a config
 
 
 @pytest.fixture(autouse=True)

@@ -19,6 +19,7 @@ from reference import noise, params_of, take_steps
 
 TRAIN = (sys.executable, "-c", "from halfstep.training.cli import main; main()")
 MODEL = "distilbert/distilgpt2"
+MAY_DOWNLOAD = {"HF_HUB_OFFLINE": "0"}
 
 
 @pytest.fixture
@@ -87,7 +88,7 @@ def test_a_hugging_face_model_is_fine_tuned_and_exported(tmp_path):
     task = [f"common.user_dir={example}", "task=causal_lm", f"task.model={MODEL}", "task.data=my text.txt"]
     sizes = ["task.context=26", "dataset.batch_size=2", "optimization.max_update=4", "lr_scheduler=constant"]
     formats = ["precision=bf16", "optimizer.moments=int8", "optimization.lr=2e-4"]
-    run(*TRAIN, *task, *sizes, *formats, "hydra.run.dir=run", cwd=tmp_path)
+    run(*TRAIN, *task, *sizes, *formats, "hydra.run.dir=run", cwd=tmp_path, **MAY_DOWNLOAD)
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert summary["backend"] in ("cpu", "cuda")
     assert summary["bytes_per_param"] < 8.2
@@ -109,7 +110,9 @@ def test_the_hugging_face_task_refuses_what_cannot_work(tmp_path):
     (tmp_path / "short.txt").write_text("Too short.")
     (tmp_path / "empty").mkdir()
     task = [f"common.user_dir={EXAMPLES / 'causal_lm.py'}", "task=causal_lm", "task.data=short.txt"]
-    output = run(*TRAIN, "-m", *task, f"task.model={MODEL},./empty", "task.context=8,2000", cwd=tmp_path)
+    output = run(
+        *TRAIN, "-m", *task, f"task.model={MODEL},./empty", "task.context=8,2000", cwd=tmp_path, **MAY_DOWNLOAD
+    )
     assert "task.data has 4 tokens, and task.context=8 needs 16" in output
     assert "task.context must be from 2 to 1024 tokens" in output
     assert "Cannot load task.model './empty'" in output

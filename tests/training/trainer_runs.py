@@ -105,6 +105,8 @@ def run_main(arguments):
     with (
         mock.patch.object(sys, "argv", ["train.py", *arguments]),
         mock.patch.multiple(root, handlers=[], level=root.level),  # Hydra sets up logging for good
+        # Hydra would compose the config once more only to read hydra.mode, which takes a third of a tiny run.
+        mock.patch("hydra._internal.hydra.Hydra.get_mode", return_value=None),
     ):
         try:
             main()
