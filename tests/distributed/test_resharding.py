@@ -19,6 +19,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 import halfstep
 
+pytestmark = pytest.mark.integration
+
 FORMATS = {
     "fp32_split16": {"moments": "fp32", "weights": "split16"},
     "bf16_kahan": {"moments": "bf16", "weights": "kahan"},

@@ -79,7 +79,9 @@ def sharded_parameters(mesh, dtype):
     return list(fully_shard(Holder(values(9, dtype)), mesh=mesh).parameters())
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(
+    "rule", [rule if rule == "AdamW" else pytest.param(rule, marks=pytest.mark.integration) for rule in RULES]
+)
 @on_ranks(3)
 def test_every_format_on_uneven_and_empty_shards(rule):
     """Over the rules, every format meets every other. Shards draw the noise of the whole, so all bits agree."""

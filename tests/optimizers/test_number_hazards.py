@@ -7,9 +7,13 @@ import torch
 
 import halfstep
 from halfstep.optimizers.contract import FORMATS
+from marks import EMULATED, ON_GPU
 from reference import Reference, assert_matches, noise, snapshot, take_steps
 
 SCALED = (16, 256)  # the smallest size whose moments are block-scaled
+FOR_THOUSANDS_OF_STEPS = pytest.mark.parametrize(
+    "backend", [pytest.param("portable", marks=pytest.mark.integration), "cpu", EMULATED, ON_GPU], indirect=True
+)
 
 
 def ones(backend, shape=(256,), dtype=torch.bfloat16, gradient=1.0):
@@ -26,6 +30,7 @@ def repeat(optimizer, steps):
 @pytest.mark.parametrize(
     ("gradient", "lr", "decay", "steps", "expected"), [(1.0, 1e-4, 0.0, 1000, 0.9), (0.0, 1e-3, 0.1, 2000, 0.8187)]
 )
+@FOR_THOUSANDS_OF_STEPS
 def test_small_updates_and_decay_move_a_bf16_weight(gradient, lr, decay, steps, expected, backend):
     tolerances = {"auto": 1e-4, "master": 1e-4, "split8": 1e-4, "kahan": 1e-4, "native": 6e-3}
     groups = [{"params": [ones(backend, gradient=gradient)], "weights": weights} for weights in tolerances]
@@ -36,6 +41,7 @@ def test_small_updates_and_decay_move_a_bf16_weight(gradient, lr, decay, steps, 
         assert mean == pytest.approx(expected, abs=tolerances[group["weights"]]), group["weights"]
 
 
+@FOR_THOUSANDS_OF_STEPS
 def test_a_bf16_kahan_buffer_does_not_stall(backend):
     param = ones(backend)
     optimizer = halfstep.AnyPrecisionAdamW([param], lr=1e-5, use_kahan_summation=True, backend=backend.option)
@@ -43,6 +49,7 @@ def test_a_bf16_kahan_buffer_does_not_stall(backend):
     assert 1 - optimizer.full_precision(param).mean().item() == pytest.approx(0.02, rel=0.02)
 
 
+@FOR_THOUSANDS_OF_STEPS
 def test_a_bf16_second_moment_rises_and_falls(backend):
     param = ones(backend, dtype=torch.float32)
     optimizer = halfstep.AdamW([param], moments="bf16", backend=backend.option)

@@ -10,6 +10,7 @@ def statuses(sweep, count):
     return [sweep.job(number).summary["status"] for number in range(count)]
 
 
+@pytest.mark.integration
 def test_precisions_cross_moments_and_each_job_equals_a_run_of_its_own(train):
     sweep = train("-m", "precision=fp32,bf16,fp16", "optimizer.moments=fp32,fp16,int8", "task.dim=128")
     summaries = [sweep.job(number).summary for number in range(9)]
