@@ -71,6 +71,7 @@ def simulate(ranks, steps, global_sync_iter, warmup_iterations, block_momentum, 
     return weights
 
 
+@pytest.mark.integration
 @on_ranks(2, 3)
 def test_it_matches_a_plain_calculation():
     for warmup, use_nbm, average_sync in (4, False, False), (3, True, True), (0, True, False), (2, False, True):

@@ -322,6 +322,7 @@ def test_no_cell_is_a_formula_whatever_a_spreadsheet_splits_on(sweep, delimiter)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.integration
 def test_a_real_sweep_is_reported(sweep, monkeypatch):
     tiny = "task.layers=1 task.dim=16 task.context=8 dataset.max_valid_samples=16 optimization.max_update=3"
     swept = ["-m", "precision=fp32,fp16", "optimizer.weights=auto,split8", "optimization.lr=1e-3,1e30"]

@@ -18,8 +18,13 @@ from halfstep.ops.runtimes.inspection import inspect_program
 real_driver = pytest.importorskip("cuda.bindings.driver", reason="needs the cuda12 or cuda13 extra")
 
 
-@pytest.mark.integration
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"])
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        *(pytest.param(name, marks=pytest.mark.integration) for name in ("sm_75", "sm_80", "sm_90", "sm_120")),
+        pytest.param("sm_100", marks=pytest.mark.huge),
+    ],
+)
 def test_no_kernel_spills_or_uses_local_memory(architecture, capsys):
     assert check.main(["--cuda-arch", architecture]) == 0, capsys.readouterr().out
     assert len(re.findall(r"^update +\d+ +0 +0 ", capsys.readouterr().out, re.MULTILINE)) >= 12

@@ -136,7 +136,7 @@ def test_other_rules_and_formats_learn_and_resume_exactly(train, optimizer):
     assert_same_state(train(*settings, into=train(*settings, "optimization.max_update=3").folder), unbroken)
 
 
-@pytest.mark.integration
+@pytest.mark.huge
 def test_the_smallest_recipe_of_the_manual_learns_real_text_in_under_five_bytes(train):
     command = block("recipes.md", "sh", containing="optimizer=muon").replace("\\\n", "").split()[1:]
     summary = train(*command, "optimization.max_update=100", base=()).summary
