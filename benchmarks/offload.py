@@ -2,10 +2,11 @@
 
 capped    whole steps of Llama 3 8B's shapes, with the GPU's memory limited to 24 GB
 copies    the rate at which step() moves a 1B Llama's state, against plain pinned copies
-whole     whole steps of the 8B shapes with and without offloading, and with the peers that are installed
+whole     whole steps of the 8B shapes with and without offloading, and with torchao if it is installed
 
-halfstep has int8 moments and split8 weights, clips, and in whole steps releases its gradients. The peers do not clip.
+halfstep has int8 moments and split8 weights, clips, and in whole steps releases its gradients. torchao does not clip.
 The 8B shapes need 80 GB of GPU memory without the limit, and torchao needs about as much on the host.
+Paged optimizers are left out: asking for more managed memory than the GPU has free can hang it.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from llama import SIZES, batches, llama, seconds_for_each, whole_step
 import halfstep
 
 SETTINGS = {"lr": 1e-5, "moments": "int8", "weights": "split8", "max_grad_norm": 1.0, "backend": "fused"}
-PEERS = {"torchao": "torchao CPUOffloadOptimizer", "bitsandbytes": "bitsandbytes PagedAdamW8bit"}
+PEERS = {"torchao": "torchao CPUOffloadOptimizer"}
 
 
 def optimizer_for(contender: str, params: list[torch.Tensor]) -> Any:
@@ -31,10 +32,6 @@ def optimizer_for(contender: str, params: list[torch.Tensor]) -> Any:
         from torchao.optim import CPUOffloadOptimizer
 
         return CPUOffloadOptimizer(params, torch.optim.AdamW, offload_gradients=True, lr=SETTINGS["lr"])
-    if contender == "bitsandbytes":
-        from bitsandbytes.optim import PagedAdamW8bit
-
-        return PagedAdamW8bit(params, lr=SETTINGS["lr"])
     return halfstep.AdamW(params, gradients="release", offload=contender != "resident", **SETTINGS)
 
 
@@ -44,13 +41,8 @@ def time_whole_steps(contender: str, options: argparse.Namespace) -> dict[str, f
         torch.cuda.set_per_process_memory_fraction(min(1.0, options.cap_gb * 1e9 / total))
     size = SIZES[options.model or "8b"]
     model, data = llama(size, recompute=True), batches(options.steps + 2, *options.batch, size.vocabulary)
-    optimizer, ballast, losses = optimizer_for(contender, list(model.parameters())), [], []
-    if contender == "bitsandbytes":
-        # Paged state leaves the GPU only when that is full. So fill what forward and backward do not need.
-        model(data[0]).backward()
-        spare = torch.cuda.mem_get_info()[0] - int(options.paging_gb * 1e9)
-        ballast.append(torch.empty(max(spare, 0), dtype=torch.uint8, device="cuda"))
-        model.zero_grad()
+    optimizer = optimizer_for(contender, list(model.parameters()))
+    losses = []
 
     def step(number: int) -> None:
         losses.append(whole_step(model, optimizer, data[number]))
@@ -59,7 +51,7 @@ def time_whole_steps(contender: str, options: argparse.Namespace) -> dict[str, f
     seconds = seconds_for_each(step, range(2, len(data)))
     if not torch.stack(losses).isfinite().all():
         raise RuntimeError("The loss is not finite.")
-    return {"seconds": seconds, "peak": torch.cuda.max_memory_allocated() - sum(part.nbytes for part in ballast)}
+    return {"seconds": seconds, "peak": torch.cuda.max_memory_allocated()}
 
 
 def time_copies(options: argparse.Namespace) -> dict[str, float]:
@@ -91,7 +83,7 @@ def time_copies(options: argparse.Namespace) -> dict[str, float]:
 
 
 def in_new_process(job: str) -> dict[str, float] | None:
-    """Pinned and paged memory outlive their optimizer, and would crowd the next one."""
+    """Pinned memory outlives its optimizer, and would crowd the next one."""
     done = subprocess.run([sys.executable, *sys.orig_argv[1:], "--job", job], capture_output=True, text=True)
     if done.returncode == 0:
         return json.loads(done.stdout.splitlines()[-1])
@@ -121,7 +113,7 @@ def report_whole(_: argparse.Namespace) -> None:
         if result := in_new_process(job):
             seconds, resident = result["seconds"], resident or result["seconds"]
             print(f"{label:<32}{1000 * seconds:>9.0f}{seconds / resident:>7.2f}x{result['peak'] / 1e9:>9.2f}")
-    print("The target for offload=True is at most 1.15x, and less than both peers.")
+    print("The target for offload=True is at most 1.15x, and less than torchao.")
 
 
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
@@ -138,7 +130,6 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=4, help="that are timed")
     parser.add_argument("--batch", type=int, nargs=2, default=(4, 2048), metavar=("ROWS", "TOKENS"))
     parser.add_argument("--cap-gb", type=float, default=24.0)
-    parser.add_argument("--paging-gb", type=float, default=2.0, help="the room on the GPU for bitsandbytes' state")
     parser.add_argument("--job", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
