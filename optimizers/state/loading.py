@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from halfstep.ops.formats.average import with_released_offset
 from halfstep.ops.rule import Rule
 from halfstep.optimizers.common.naming import describe_parameter
 from halfstep.optimizers.common.options import Group, clip_norm_of, parse_option
@@ -50,8 +51,8 @@ def load_hooks(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[dic
 
 
 @torch.no_grad()
-def load(store: StateStore, state_dict: Mapping[str, Any], filled_in: bool) -> None:
-    """`filled_in` says that a loader has put its values into this optimizer's own state dict."""
+def load(store: StateStore, state_dict: Mapping[str, Any], filled_in: bool = False) -> None:
+    filled_in = filled_in or templates.was_filled_in(store, state_dict)  # type: ignore[arg-type]
     store.refuse_while_averaged()
     state_dict, rules = aligned(state_dict, store.groups), store.rules
     check_version(state_dict)
@@ -69,6 +70,13 @@ def load(store: StateStore, state_dict: Mapping[str, Any], filled_in: bool) -> N
     saved_entries = (state_dict["state"].get(key) or {} for saved, _ in pairs for key in saved["params"])
     for member, saved_entry in zip(store.members(), saved_entries, strict=True):
         _take_up(store, member, saved_entry, earlier.get(member.param))
+
+
+def adopt_unpickled(store: StateStore, bits: Mapping[int, Any], is_before_offloading: bool) -> None:
+    restored = with_released_offset if is_before_offloading else dict
+    store.states.update({key: Entry(restored(value)) for key, value in store.states.items() if type(value) is dict})
+    store.states.default_factory = Entry  # type: ignore[attr-defined]
+    store.lend_low_bits(bits)
 
 
 def _take_up(store: StateStore, member: Member, saved: Mapping[str, Any], earlier: State | None) -> None:

@@ -129,6 +129,12 @@ def record_of(param: Tensor) -> LowBits:
     return _own_record(param)
 
 
+def note_update(params: Iterable[Tensor]) -> None:
+    for param in params:
+        if _has_record(param) and not param.is_inference():
+            getattr(param, _ATTRIBUTE).version = version_of(param)
+
+
 def may_have_bits(param: Tensor) -> bool:
     return not nn.parameter.is_lazy(param) and (param.dtype in _EXACT_FORMATS or hasattr(param, _ATTRIBUTE))
 

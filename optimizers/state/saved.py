@@ -16,7 +16,7 @@ from torch import Tensor
 from halfstep.ops.formats import average
 from halfstep.ops.tensors.sharding import is_sharded
 from halfstep.optimizers.common.options import Group
-from halfstep.optimizers.state import low_bits, released_codes
+from halfstep.optimizers.state import low_bits, released_codes, templates
 from halfstep.optimizers.state.casts import signature
 from halfstep.optimizers.state.convert import sendable
 from halfstep.optimizers.state.store import StateStore
@@ -66,6 +66,7 @@ def stamp(store: StateStore, state_dict: dict[str, Any]) -> None:
         for entry in entries if group["format_version"] < 1.2 else ():  # as it was loaded
             if average.WIDE_OFFSET_KEY in entry:
                 entry[average.KEY] = entry.pop(average.WIDE_OFFSET_KEY)
+    templates.remember(store, state_dict, "state_formats")  # type: ignore[arg-type]
 
 
 @torch.no_grad()

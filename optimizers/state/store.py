@@ -151,6 +151,27 @@ class StateStore:
         if self.set_aside is not None:
             raise RuntimeError(f"The model holds its averaged weights{problem}. Leave averaged_weights() first.")
 
+    def begin_step(self) -> None:
+        self.refuse_while_averaged()
+        for group in filter(released_codes.is_old, self.groups):
+            self._upgrade(group)
+
+    def make_state(self) -> None:
+        for member in self.trained():
+            self.settle(member)
+
+    def state_for(self, member: Member) -> State:
+        return self.settle(member)[0]
+
+    def ready_for_update(self, member: Member, order: tuple[int, ...] | None = None) -> State:
+        state, storage = self.claim(member)
+        if storage.stochastic:
+            seeds.remember(member.group, member.param)
+        if placement.offloads(member.param, member.recipe):
+            with self.explaining_host_memory():
+                state.update(placement.in_walk_order(state, member.param, storage, order))
+        return state
+
     def settle(self, member: Member) -> tuple[State, Storage]:
         """The state in the group's formats, in the same dict, whatever users and libraries have done to it."""
         _, param, group, recipe = member
