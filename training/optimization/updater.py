@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.errors import ConfigError
+from halfstep.integrations.accumulation import Accumulation, GradientSums, plan_accumulation
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, Muon, build_optimizer
 from halfstep.optimizers.muon import MuonConfig
 from halfstep.scalers import build_scaler
-from halfstep.training.optimization.accumulation import GradientSums, plan_accumulation
 from halfstep.training.optimization.adapters import FusedAdapter, MastersAdapter, OptimizerAdapter, PlainAdapter
 from halfstep.training.optimization.param_groups import check_options, describe_groups, plan_groups
 from halfstep.training.ranks.strategies import Strategy
-from halfstep.training.settings.config import RunConfig
+from halfstep.training.settings.config import OptimizationConfig, RunConfig
 
 _ALWAYS_CONFIGURED = ("max_grad_norm", "ema_decay", "name", "algorithm")
 
@@ -57,7 +57,11 @@ class Updater:
         narrow = [param for param in self.params.values() if param.itemsize < 4]
         gradients = getattr(settings, "gradients", None) if is_fused else None
         can_widen_grad = is_fused and strategy.allows_wide_grad and device.type != "xla"
-        self._accumulation = plan_accumulation(optimization, gradients, bool(narrow), can_widen_grad)
+        _check_accumulation(optimization, gradients)
+        exact = optimization.exact_accumulation
+        self._accumulation = (
+            plan_accumulation(self._batches, gradients, can_widen_grad, exact) if narrow else Accumulation()
+        )
         self.sums = GradientSums(narrow if self._accumulation.keeps_sums else ())
 
         options: dict[str, Any] = {"lr": lr}
@@ -142,6 +146,16 @@ class Updater:
         """Each group's rate as a multiple of the run's. Call it before the schedule has changed them."""
         rates = (group.get("lr") for group in self.optimizer.param_groups)
         return [1.0 if rate is None else float(rate) / self._base_lr for rate in rates]
+
+
+def _check_accumulation(config: OptimizationConfig, gradients: str | None) -> None:
+    if gradients == "release" and config.update_freq > 1:
+        raise ConfigError(
+            "optimizer.gradients=release applies each gradient at once, so optimization.update_freq must be 1. "
+            "To accumulate in little memory, use optimizer.gradients=int8."
+        )
+    if gradients == "int8" and config.update_freq > 1 and config.exact_accumulation:
+        raise ConfigError("optimization.exact_accumulation=true contradicts optimizer.gradients=int8. Drop one.")
 
 
 def _build(config: dict[str, Any], params: Any, **settings: Any) -> Optimizer:

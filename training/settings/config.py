@@ -13,11 +13,8 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from halfstep.errors import ConfigError, describe_unknown
+from halfstep.integrations.accumulation import MANY_BATCHES
 from halfstep.training.keys import LARGEST_COUNT, check_ranges, key, require_at_most
-from halfstep.training.keys import require_at_least as require_at_least  # plugins import it from here
-
-#: From this many 16-bit batches in one update, their gradients are summed in fp32.
-MANY_BATCHES = 8
 
 
 @dataclass
