@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import halfstep.conf  # noqa: F401  (registers the built-in options)
-from halfstep.training.settings import REGISTRIES, plain_sections
+from halfstep.training.settings.dotted import REGISTRIES, plain_sections
 
 PAGE = Path(__file__).with_name("configuration.md")
 MARKER = "<!-- docs/update_keys.py writes everything below. -->\n"

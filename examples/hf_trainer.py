@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a text file, or a folder of them")
     parser.add_argument("output", type=Path)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder")
-    parser.add_argument("--encoding", help="of the text, if it is not Unicode")
+    parser.add_argument("--encoding", help="of the text, if it is not UTF-8")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--save-every", type=int, default=50)
     parser.add_argument("--batch-size", type=int, default=8)

@@ -44,7 +44,7 @@ def imports_of(layer):
 
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_a_layer_imports_only_those_below_it(layer):
-    allowed = tuple(f"halfstep.{name}." for name in {layer, "torch_compat", *MAY_IMPORT[layer]})
+    allowed = tuple(f"halfstep.{name}." for name in {layer, "torch_compat", "version", *MAY_IMPORT[layer]})
     ours = [(file, name) for file, name in imports_of(layer) if name.partition(".")[0] == "halfstep"]
     assert [(file, name) for file, name in ours if not f"{name}.".startswith(allowed)] == []
 

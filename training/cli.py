@@ -6,10 +6,13 @@ import logging
 import os
 import re
 import sys
+import tempfile
 import traceback
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from pathlib import Path
 
 import hydra
 import yaml
@@ -19,16 +22,21 @@ from omegaconf.errors import OmegaConfBaseException
 from halfstep.errors import ConfigError, describe_unknown
 from halfstep.plugins import list_user_modules, load_plugins
 from halfstep.training import ranks
-from halfstep.training.job import SWEPT_KEYS, run_job
+from halfstep.training.job import STATUS_FILE, SWEPT_KEYS, run_job
 from halfstep.training.model.devices import start_xla
 from halfstep.training.settings.arguments import as_typed, find_user_dir, swept_keys, text_keys
 from halfstep.training.settings.config import describe_omegaconf_error
+from halfstep.training.settings.names import as_choices
 from halfstep.training.settings.own_configs import check_own_configs
+from halfstep.version import __version__
 
 _XLA_AFTER_ANOTHER_DEVICE = re.compile(r"common\.(tpu|device)=.*,\s*(true|xla)", re.IGNORECASE)
 
 
 def main() -> None:
+    if "--version" in sys.argv:  # Hydra would print its own
+        print(f"halfstep {__version__}")
+        return
     wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
     sweeps = "-m" in sys.argv or "--multirun" in sys.argv
     try:
@@ -36,14 +44,14 @@ def main() -> None:
         load_plugins(user_dir)
         as_text = text_keys()
         sys.argv[1:] = [as_typed(argument, sweeps, as_text) for argument in sys.argv[1:]]
-        check_own_configs(sys.argv[1:], as_text)
+        sys.argv[1:] = as_choices(sys.argv[1:], check_own_configs(sys.argv[1:], as_text))
         # A launcher's worker must import the user's classes to unpickle its job, before any of our code runs.
         import_path = [os.environ.get("PYTHONPATH"), *(str(path.parent) for path in list_user_modules(user_dir)[:1])]
         pythonpath = {"PYTHONPATH": os.pathsep.join(filter(None, import_path))} if user_dir else {}
         if sweeps and any(map(_XLA_AFTER_ANOTHER_DEVICE.match, sys.argv)):
             with suppress(ConfigError):  # the job that asks for XLA is refused
                 start_xla()
-        with ranks.process_group():
+        with ranks.process_group(), _checking_statuses():
             if ranks.rank() > 0:
                 logging.disable(logging.INFO)
             start_time = ranks.gather(datetime.now().strftime("%Y-%m-%d/%H-%M-%S-%f"))[0]
@@ -58,6 +66,22 @@ def main() -> None:
             raise
         ranks.say(f"Refused: {message}")
         raise SystemExit(1) from None
+
+
+@contextmanager
+def _checking_statuses() -> Iterator[None]:
+    """Fails a sweep in which a job was refused, or none finished. That some jobs diverge is one of its results."""
+    with tempfile.TemporaryDirectory(prefix="halfstep-") as folder:
+        file = Path(folder, "statuses")
+        file.touch()
+        with _environment(**{STATUS_FILE: str(file)}):
+            yield
+        counts = Counter(file.read_text(encoding="utf-8").split())
+    if counts["refused"] or (counts.total() and not counts["finished"]):
+        if ranks.rank() == 0:
+            ranks.say(f"The sweep failed. Its jobs: {', '.join(f'{n} {status}' for status, n in counts.items())}.")
+        ranks.gather(None)  # torchrun kills rank 0 as soon as another one fails
+        raise SystemExit(1)
 
 
 def _explain(error: BaseException) -> str | None:

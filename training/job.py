@@ -30,15 +30,19 @@ from halfstep.training.model.devices import is_out_of_memory
 from halfstep.training.records.logs import Metrics, run_log
 from halfstep.training.records.run_directory import RunDirectory
 from halfstep.training.settings.config import RunConfig, parse_config
+from halfstep.training.settings.names import with_named_options
 
 log = logging.getLogger("halfstep")
 
 #: The environment variable in which the command line tells its jobs what it sweeps.
 SWEPT_KEYS = "HALFSTEP_SWEPT_KEYS"
+#: The one that names the file to which each job of a sweep adds its status. Hydra tells its caller nothing of them.
+STATUS_FILE = "HALFSTEP_STATUS_FILE"
 
 
 def run_job(composed: DictConfig) -> float:
     """Returns the validation loss. In a sweep, a job that did not train to its end returns infinity."""
+    composed = with_named_options(composed)
     hydra = HydraConfig.get()
     in_sweep = hydra.mode == RunMode.MULTIRUN
     directory = RunDirectory(Path(ranks.gather(hydra.runtime.output_dir)[0]), composed)
@@ -61,6 +65,8 @@ def run_job(composed: DictConfig) -> float:
             if ending is None:
                 raise
         ranks.gather(None)  # torchrun kills rank 0 as soon as another one fails, so it must have had its say
+    if in_sweep:
+        _report_status(job.status)
     if job.signal is not None:
         raise SystemExit(128 + job.signal)
     if job.status == "finished" or (job.status == "validated" and not in_sweep):
@@ -68,6 +74,12 @@ def run_job(composed: DictConfig) -> float:
     if in_sweep and job.status != "interrupted":
         return math.inf  # Optuna would take NaN for a broken trial, and end the sweep
     raise SystemExit(1)
+
+
+def _report_status(status: str) -> None:
+    # A job that a launcher has sent to another machine cannot see the file.
+    with suppress(KeyError, OSError), open(os.environ[STATUS_FILE], "a", encoding="utf-8") as stream:
+        print(status, file=stream)
 
 
 def _ending_for(error: Exception) -> tuple[str, str] | None:

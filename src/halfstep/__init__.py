@@ -39,6 +39,7 @@ from halfstep.scalers import LossScaler, MasterWeights, ScalerConfig, build_scal
 from halfstep.training.schedules import Schedule, ScheduleConfig, register_lr_scheduler
 from halfstep.training.tasks import Task, TaskConfig, register_task
 from halfstep.training.tasks.text import read_text
+from halfstep.version import __version__ as __version__
 
 __all__ = [
     "BMUF",

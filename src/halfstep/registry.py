@@ -45,6 +45,16 @@ class Registry(Generic[ConfigT]):
         self.group = group
         self._config_base = config_base
         self._entries: dict[str, Entry[ConfigT]] = {}
+        self._is_offered = False
+
+    def offer_to_hydra(self) -> None:
+        """Stores every entry, and each later one, as the Hydra option `group=name`.
+
+        Importing `halfstep.conf` does this. Hydra's store is shared by the whole process, so nothing else may.
+        """
+        self._is_offered = True
+        for name, entry in self._entries.items():
+            ConfigStore.instance().store(group=self.group, name=name, node=self._node(name, entry.dataclass))
 
     def names(self) -> list[str]:
         return sorted(self._entries)
@@ -55,7 +65,7 @@ class Registry(Generic[ConfigT]):
         return self._entries[name]
 
     def register(self, name: str, dataclass: type[ConfigT] | None = None) -> Callable[[ClassT], ClassT]:
-        """A class decorator that registers the class and stores its config as the Hydra option `group=name`.
+        """A class decorator that registers the class and its config under this name.
 
         A plugin's name overrides a built-in's, so that no new built-in can break a plugin. Two plugins clash.
         """
@@ -71,7 +81,9 @@ class Registry(Generic[ConfigT]):
                     f"Cannot register {cls.__module__}.{cls.__qualname__} as {self.group} {name!r}: "
                     f"{owner.__module__}.{owner.__qualname__} already has that name."
                 )
-            ConfigStore.instance().store(group=self.group, name=name, node=self._node(name, schema))
+            node = self._node(name, schema)  # which also checks the schema
+            if self._is_offered:
+                ConfigStore.instance().store(group=self.group, name=name, node=node)
             self._entries[name] = Entry(name, cls, schema, built_in)
             return cls
 

@@ -12,6 +12,7 @@ import torch
 from hydra.core.config_store import ConfigStore
 
 import halfstep
+import halfstep.conf
 from ecosystem import tiny_models
 from ecosystem.installs import EXAMPLES, TINY, clean_copy, run
 from halfstep.optimizers import OPTIMIZERS
@@ -83,7 +84,7 @@ def test_a_hugging_face_model_is_fine_tuned_and_exported(tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     line = "The half step takes the quiet gradient to the purple moment.\n"
-    (tmp_path / "my text.txt").write_text(line * 40, encoding="utf-16", newline="\r\n")
+    (tmp_path / "my text.txt").write_text(line * 40, encoding="utf-8-sig", newline="\r\n")
     example = EXAMPLES / "causal_lm.py"
     task = [f"common.user_dir={example}", "task=causal_lm", f"task.model={MODEL}", "task.data=my text.txt"]
     sizes = ["task.context=26", "dataset.batch_size=2", "optimization.max_update=4", "lr_scheduler=constant"]

@@ -327,7 +327,8 @@ def test_a_real_sweep_is_reported(sweep, monkeypatch):
     tiny = "task.layers=1 task.dim=16 task.context=8 dataset.max_valid_samples=16 optimization.max_update=3"
     swept = ["-m", "precision=fp32,fp16", "optimizer.weights=auto,split8", "optimization.lr=1e-3,1e30"]
     monkeypatch.setattr(sys, "argv", ["halfstep-train", *swept, *tiny.split(), f"hydra.sweep.dir='{sweep.folder}'"])
-    cli.main()
+    with pytest.raises(SystemExit):  # two jobs are refused
+        cli.main()
 
     text = sweep.report(draw=True)
     assert sweep.column("status") == ["finished", "diverged"] * 3 + ["refused"] * 2

@@ -7,6 +7,7 @@ import torch
 from hydra.core.config_store import ConfigStore
 
 import halfstep
+import halfstep.conf
 from halfstep.optimizers import OPTIMIZERS
 from halfstep.scalers import SCALERS
 from halfstep.training.schedules import SCHEDULES

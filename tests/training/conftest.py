@@ -6,7 +6,7 @@ from hydra.core.config_store import ConfigStore
 from trainer_runs import PLUGINS, TINY, Results, arguments_for, run_main
 
 import halfstep.conf  # noqa: F401
-from halfstep.training.settings import REGISTRIES
+from halfstep.training.settings.dotted import REGISTRIES
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,8 @@ import torch
 from trainer_runs import FEW_UPDATES, USER_DIR, assert_same_state
 
 from halfstep.errors import ConfigError
-from halfstep.training.model import build_model, precision
+from halfstep.training.model import precision
+from halfstep.training.model.building import build_model
 from halfstep.training.ranks.strategies import Strategy
 from halfstep.training.tasks.byte_lm import ByteLM
 

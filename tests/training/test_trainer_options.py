@@ -40,7 +40,12 @@ def test_freed_gradients_are_clipped_and_resume_exactly(train, settings):
 def test_a_sweep_of_gradients_runs_what_each_job_names(train):
     settings = ("task=constant_gradient", "precision=bf16", "optimization.update_freq=128", "dataset.batch_size=1")
     sweep = train(
-        "-m", *settings, "optimization.max_update=1", "optimizer.gradients=native,fp32,int8,release", base=FEW_UPDATES
+        "-m",
+        *settings,
+        "optimization.max_update=1",
+        "optimizer.gradients=native,fp32,int8,release",
+        base=FEW_UPDATES,
+        code=1,
     )
     native, exact, narrow = (sweep.job(number).rows[0]["grad_norm"] / (0.7 * 2**0.5) for number in range(3))
     assert abs(exact - 1) < 0.005 and abs(narrow - 1) < 0.02 < abs(native - 1)

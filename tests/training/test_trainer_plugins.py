@@ -6,6 +6,8 @@ import torch
 from trainer_runs import USER_DIR, child_environment
 
 import halfstep
+from halfstep.training.checkpoint.export import weights_of
+from halfstep.training.checkpoint.store import Checkpoint
 
 SGD = """
 import halfstep, torch
@@ -122,3 +124,43 @@ def test_a_downstream_hydra_app_reuses_the_config_groups(tmp_path):
     command = [sys.executable, "app.py", "optimizer=lamb", "optimizer.adam_eps=0.5", "precision=fp16"]
     done = subprocess.run(command, cwd=tmp_path, env=child_environment(), capture_output=True, text=True)
     assert done.stdout.split() == ["LAMB", "0.5", "32768.0", "float16"], done.stderr
+
+
+def test_importing_halfstep_stores_nothing_in_hydra():
+    program = (
+        "from hydra.core.config_store import ConfigStore; import halfstep, halfstep.training.report;"
+        "halfstep.load_plugins(); print(*ConfigStore.instance().repo.keys() - {'hydra', '_dummy_empty_config_.yaml'})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], env=child_environment(), text=True) == "\n"
+
+
+SCHEDULE_FREE = """
+import halfstep, schedulefree
+halfstep.register_optimizer("free")(schedulefree.AdamWScheduleFree)
+"""
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_schedule_free_optimizer_is_validated_and_saved_at_its_average(train, tmp_path, precision):
+    (tmp_path / "free.py").write_text(SCHEDULE_FREE)
+    settings = ("common.user_dir=free.py", "optimizer=free", f"precision={precision}", "lr_scheduler=constant")
+    settings += ("lr_scheduler.warmup_updates=0", "optimization.lr=0.02", "checkpoint.save_interval_updates=1")
+
+    # At a constant rate, the weights to be validated are the plain mean of the iterates z.
+    iterates = []
+    for update in 1, 2, 3:
+        run = train(*settings, f"optimization.max_update={update}", into=tmp_path / "resumed")
+        iterates.append(run.checkpoint["optimizer"]["state"][0]["z"])
+    first = run.checkpoint["optimizer_names"][0][0]
+    weights = weights_of(Checkpoint(run.checkpoint_path))
+    torch.testing.assert_close(weights[first], torch.stack(iterates).mean(0), rtol=0, atol=1e-6)
+    assert torch.equal(run.checkpoint["model"][first], weights[first].to(run.checkpoint["model"][first].dtype))
+
+    untrained = ("optimization.lr=0", "optimization.max_update=1", f"precision={precision}")
+    reloaded = train(*untrained, f"checkpoint.finetune_from_model={run.folder}")
+    assert reloaded.summary["valid_loss"] == pytest.approx(run.summary["valid_loss"], abs=1e-5)
+
+    regrouped = ("optimization.decay_biases_and_norms=false", "optimization.max_update=4")
+    groups = train(*settings, *regrouped, into=run.folder).checkpoint["optimizer"]["param_groups"]
+    assert [group["k"] for group in groups] == [4, 4]

@@ -21,13 +21,19 @@ def test_precisions_cross_moments_and_each_job_equals_a_run_of_its_own(train):
 
 
 def test_a_diverged_or_refused_job_is_recorded_and_the_rest_go_on(train):
-    sweep = train("-m", "optimization.lr=1e30,-1,1e-3")
+    sweep = train("-m", "optimization.lr=1e30,-1,1e-3", code=1)
+    assert "Its jobs: 1 diverged, 1 refused, 1 finished." in sweep.err
     assert statuses(sweep, 3) == ["diverged", "refused", "finished"]
     assert "overflowed" in sweep.job(0).summary["reason"] and "optimization.lr" in sweep.job(1).summary["reason"]
 
 
+@pytest.mark.parametrize(("rates", "code"), [("1e30,1e-3", 0), ("1e30,1e31", 1)])
+def test_a_sweep_fails_by_diverging_only_if_no_job_finishes(train, rates, code):
+    train("-m", f"optimization.lr={rates}", code=code)
+
+
 def test_a_key_that_only_some_optimizers_have_refuses_only_the_others(train):
-    sweep = train("-m", "optimizer=lamb,adam", "++optimizer.amsgrad=true")
+    sweep = train("-m", "optimizer=lamb,adam", "++optimizer.amsgrad=true", code=1)
     assert statuses(sweep, 2) == ["refused", "finished"]
 
 
@@ -49,7 +55,7 @@ def test_each_job_resumes_from_its_own_subfolder_but_not_from_another_sweeps(tra
     again = train("-m", "optimizer.moments=fp32,bf16", "checkpoint.save_dir=saves")
     assert again.job(0).column("update") == again.job(1).column("update") == [5, 6]
     assert Results(tmp_path / "saves/1").checkpoint["settings"]["optimizer.moments"] == "bf16"
-    other = train("-m", "optimizer.moments=fp32,int8", "checkpoint.save_dir=saves")
+    other = train("-m", "optimizer.moments=fp32,int8", "checkpoint.save_dir=saves", code=1)
     assert statuses(other, 2) == ["finished", "refused"]
     assert "optimizer.moments, from bf16 to int8" in other.job(1).summary["reason"]
 
@@ -57,7 +63,7 @@ def test_each_job_resumes_from_its_own_subfolder_but_not_from_another_sweeps(tra
 def sweep_in_a_process(folder, *settings):
     command = [sys.executable, TRAIN_PY, *arguments_for(folder, "-m", *settings)]
     done = subprocess.run(command, cwd=folder.parent, env=child_environment(), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 1 and " refused" in done.stderr.splitlines()[-1], done.stderr
     return Results(folder)
 
 

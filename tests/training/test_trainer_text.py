@@ -14,11 +14,6 @@ FORMS = {
     "CRLF": TEXT.replace("\n", "\r\n").encode(),
     "CR": TEXT.replace("\n", "\r").encode(),
     "no last newline": TEXT[:-1].encode(),
-    "UTF-16 with CRLF": TEXT.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 BE": ("\ufeff" + TEXT).encode("utf-16-be"),
-    "unmarked UTF-16 LE": TEXT.encode("utf-16-le"),
-    "unmarked UTF-16 BE": TEXT.encode("utf-16-be"),
-    "UTF-32": TEXT.encode("utf-32"),
 }
 
 
@@ -28,12 +23,12 @@ def test_every_usual_form_of_a_file_gives_the_same_bytes(tmp_path, form):
     assert read_text(tmp_path / "text") == TEXT.encode()
 
 
-def test_latin_1_is_not_guessed_but_can_be_named(tmp_path):
-    (tmp_path / "a.txt").write_bytes(TEXT.encode())
-    (tmp_path / "b.txt").write_bytes(TEXT.encode("latin-1"))
-    with pytest.raises(ConfigError, match=r"b\.txt is not utf-8 text.*task\.encoding=latin-1"):
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-16-le", "utf-32"])
+def test_another_encoding_is_not_guessed_but_can_be_named(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
+    with pytest.raises(ConfigError, match=r"a\.txt .*task\.encoding="):
         read_text(tmp_path)
-    assert read_text(tmp_path, "latin-1") == 2 * TEXT.encode()
+    assert read_text(tmp_path, encoding) == TEXT.encode()
     with pytest.raises(ConfigError, match=r"Unknown task\.encoding 'latin-one'"):
         read_text(tmp_path, "latin-one")
 
@@ -52,8 +47,8 @@ def test_a_folder_is_read_in_name_order_without_its_clutter(tmp_path):
         (b"", "has 0 bytes of text"),
         (b"\xef\xbb\xbf", "has 0 bytes of text"),
         (b"too short", r"has 10 bytes of text, and task\.context=64 needs at least 129"),
-        (gzip.compress(TEXT.encode(), mtime=0), "not a text file"),
-        (TEXT.encode() * 10 + b"\0", "not a text file"),
+        (gzip.compress(TEXT.encode(), mtime=0), "is not utf-8 text"),
+        (TEXT.encode() * 10 + b"\0", "holds NUL bytes"),
     ],
     ids=["empty", "only a BOM", "short", "gzip", "late NUL"],
 )
@@ -110,6 +105,18 @@ def test_hand_typed_yaml_equals_the_command_line(train, tmp_path, contents):
     settings = ("optimizer=adamw", "precision=fp16", "optimization.lr=0.002", "optimization.clip_norm=0.5")
     expected = train(*settings, "optimizer.adam_betas=[0.9,0.98]", "optimizer.adam_eps=0.000001")
     assert train_from_yaml(train, tmp_path, contents).rows == expected.rows
+
+
+def test_a_name_chooses_an_option_with_its_own_defaults_and_keys(train, tmp_path):
+    named = b"defaults: [config, _self_]\noptimizer: {_name: sgd, momentum: 0.9}\n"
+    assert train_from_yaml(train, tmp_path, named).rows == train("optimizer=sgd", "optimizer.momentum=0.9").rows
+    adamw = train("optimizer=adamw").rows
+    assert adamw != train().rows
+    assert train("optimizer._name=adamw").rows == adamw
+    (tmp_path / "base.yaml").write_text("defaults: [config, _self_]\noptimizer: {_name: adamw}\n")
+    assert train_from_yaml(train, tmp_path, b"defaults: [base, _self_]\n").rows == adamw
+    overruled = train(f"--config-dir={tmp_path}", "--config-name=base", "optimizer=lamb")
+    assert overruled.rows == train("optimizer=lamb").rows
 
 
 @pytest.mark.parametrize(

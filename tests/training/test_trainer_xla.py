@@ -5,7 +5,7 @@ import os
 import pytest
 from trainer_runs import assert_same_state, mishap
 
-from halfstep.training.loop import Loop
+from halfstep.training.loop.windows import Loop
 from halfstep.training.model.devices import start_xla
 
 pytestmark = pytest.mark.xla

@@ -16,6 +16,7 @@ from halfstep.integrations.saving.safetensors_file import write_safetensors
 from halfstep.integrations.saving.trainer_checkpoint import TrainerCheckpoint, find_trainer_checkpoint
 from halfstep.training.checkpoint.file import LAST_CHECKPOINT, write_atomically
 from halfstep.training.checkpoint.store import Checkpoint
+from halfstep.version import __version__
 
 _FILE_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
 
@@ -24,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="halfstep-export", description="Write a checkpoint's model in fp32, low bits included."
     )
+    parser.add_argument("--version", action="version", version=f"halfstep {__version__}")
     parser.add_argument(
         "checkpoint",
         type=Path,

@@ -10,7 +10,9 @@ from torch import Tensor
 from halfstep.optimizers.common.parameters import parameters_of
 from halfstep.optimizers.state.saved import BOOKKEEPING
 from halfstep.training.checkpoint.store import Checkpoint
+from halfstep.training.optimization.param_groups import SPELLINGS
 from halfstep.training.optimization.updater import Updater
+from halfstep.training.settings.dotted import GROUPS_PREFIX
 
 Group = dict[str, Any]
 
@@ -26,7 +28,8 @@ def load_optimizer(updater: Updater, checkpoint: Checkpoint, saved: dict[str, An
     """The options that this run configures win over the saved ones. If it is `regrouped`, all its options do."""
     optimizer, ours = updater.optimizer, names_by_group(updater)
     theirs = _saved_names(checkpoint, saved, updater)
-    kept = {*updater.configured_keys, *(optimizer.defaults if regrouped else ())} - {*_MEMBERSHIP, *BOOKKEEPING}
+    kept = {*updater.configured_keys, *(_group_options(updater, checkpoint) if regrouped else ())}
+    kept -= {*_MEMBERSHIP, *BOOKKEEPING}
     configured = [{key: group[key] for key in kept & group.keys()} for group in optimizer.param_groups]
     _require_same_algorithms(
         zip(saved["param_groups"], theirs, strict=True), zip(optimizer.param_groups, ours, strict=True)
@@ -50,6 +53,14 @@ def load_optimizer(updater: Updater, checkpoint: Checkpoint, saved: dict[str, An
     optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
     for group, settings in zip(optimizer.param_groups, configured, strict=True):
         group.update(settings)
+
+
+def _group_options(updater: Updater, checkpoint: Checkpoint) -> set[str]:
+    """The options that the saved groups may have set. Other optimizers also keep running values in their defaults."""
+    if updater.adapter.is_fused:
+        return set(updater.optimizer.defaults)
+    typed = (key.rpartition(".")[2] for key in checkpoint.contents["settings"] if key.startswith(GROUPS_PREFIX))
+    return {"lr", "weight_decay", *(SPELLINGS.get(key, key) for key in typed)}
 
 
 def _require_same_algorithms(*sides: Iterable[tuple[Group, list[str]]]) -> None:

@@ -15,7 +15,8 @@ from halfstep.training.model.devices import launch_pending
 def validate(run: Assembly) -> dict[str, float]:
     """Every rank calls this. Returns the keys for the metrics, or raises `FloatingPointError` on all ranks."""
     state = run.state
-    losses = {"valid_loss": _mean_loss(run)}
+    with state.updater.evaluating():
+        losses = {"valid_loss": _mean_loss(run)}
     if not math.isfinite(losses["valid_loss"]):
         message = (
             f"The validation loss is {losses['valid_loss']} at update {state.progress.updates}. "

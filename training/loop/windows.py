@@ -60,6 +60,7 @@ class Loop:
     def train(self) -> None:
         """Runs to the last update, or to a stop request. Raises `FloatingPointError` if the run diverges."""
         config, progress = self._config, self._state.progress
+        self._state.updater.adapter.set_mode("train")
         while not self._state.is_complete:
             updates_before = progress.updates
             windows = ranks.gather(self._run_window())
@@ -84,7 +85,8 @@ class Loop:
                 log.info("update %d: validation loss %.4f%s", progress.updates, progress.valid_loss, note)
             due = signal is not None or (advanced and self._is_due(config.checkpoint.save_interval_updates))
             if due and not config.checkpoint.no_save:
-                self._state.save(self._checkpoint)
+                with self._state.updater.evaluating():
+                    self._state.save(self._checkpoint)
             if signal is not None:
                 return
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from halfstep.scalers import LossScaler, MasterWeights
 
 #: Builds the configured optimizer from parameters or groups, and further keywords.
 Builder = Callable[..., Optimizer]
+Mode = Literal["train", "eval"]
 
 
 class OptimizerAdapter(Protocol):
@@ -52,6 +53,11 @@ class OptimizerAdapter(Protocol):
     def averaged_weights(self, model: nn.Module) -> AbstractContextManager[None]:
         """A context in which the model holds its moving averages."""
         return nullcontext()
+
+    def set_mode(self, mode: Mode) -> None:
+        """Calls the optimizer's `train()` or `eval()`, if it has one. A schedule-free one moves the weights."""
+        if switch := getattr(self.optimizer, mode, None):
+            switch()
 
 
 class FusedAdapter(OptimizerAdapter):
@@ -100,6 +106,14 @@ class MastersAdapter(OptimizerAdapter):
 
     def full_precision(self, param: Tensor, averaged: bool = False) -> Tensor:
         return self.optimizer.full_precision(param)
+
+    def set_mode(self, mode: Mode) -> None:
+        inner = self.optimizer.optimizer
+        if switch := getattr(inner, mode, None):
+            switch()
+            masters = parameters_of(inner.param_groups)
+            for param, master in zip(parameters_of(self.optimizer.param_groups), masters, strict=True):
+                self.optimizer.set_full_precision(param, master.detach())
 
 
 class PlainAdapter(OptimizerAdapter):

@@ -18,7 +18,7 @@ from halfstep.training.settings.config import OptimizationConfig, describe_unkno
 
 Group = dict[str, Any]
 
-_SPELLINGS = {"adam_betas": "betas", "adam_eps": "eps"}
+SPELLINGS = {"adam_betas": "betas", "adam_eps": "eps"}
 _FOR_THE_WHOLE_RUN = {
     "lr": "Give the group an lr_scale, which multiplies optimization.lr",
     "max_grad_norm": "One norm is taken over all groups: set optimization.clip_norm",
@@ -40,7 +40,7 @@ def plan_groups(model: nn.Module, config: OptimizationConfig, lr: float, muon: M
             continue
         patterns, options = _parse(name, settings, lr)
         if muon is None:  # Muon has an eps of its own beside adam_eps
-            options = {_SPELLINGS.get(key, key): value for key, value in options.items()}
+            options = {SPELLINGS.get(key, key): value for key, value in options.items()}
         elif "adam_betas" in options:
             options["betas"] = options.pop("adam_betas")
         matched = matching_parameters(model, patterns, f"optimization.groups.{name}.match")
@@ -64,7 +64,7 @@ def check_options(config: OptimizationConfig, optimizer: Optimizer, is_fused: bo
     known -= {*_FOR_THE_WHOLE_RUN, *_BOOKKEEPING}
     for name, settings in config.groups.items():
         for key in settings or ():
-            if _SPELLINGS.get(key, key) not in known:
+            if SPELLINGS.get(key, key) not in known:
                 raise ConfigError(describe_unknown_key(f"optimization.groups.{name}.{key}", known))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.errors import ConfigError
-from halfstep.integrations.accumulation import Accumulation, GradientSums, plan_accumulation
+from halfstep.integrations.accumulation import GradientSums, plan_accumulation
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, Muon, build_optimizer
 from halfstep.optimizers.muon import MuonConfig
@@ -58,9 +59,12 @@ class Updater:
         gradients = getattr(settings, "gradients", None) if is_fused else None
         can_widen_grad = is_fused and strategy.allows_wide_grad and device.type != "xla"
         _check_accumulation(optimization, gradients)
-        exact = optimization.exact_accumulation
-        self._accumulation = (
-            plan_accumulation(self._batches, gradients, can_widen_grad, exact) if narrow else Accumulation()
+        self._accumulation = plan_accumulation(
+            gradients,
+            self._batches,
+            is_16_bit=bool(narrow),
+            can_widen=can_widen_grad,
+            exact=optimization.exact_accumulation,
         )
         self.sums = GradientSums(narrow if self._accumulation.keeps_sums else ())
 
@@ -122,6 +126,13 @@ class Updater:
         result = self.scaler.last_step
         assert result is not None and result.grad_norm is not None
         return Update(result.grad_norm if unclipped_norm is None else unclipped_norm, scale, result.skipped)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Inside, the model holds the weights that the optimizer means to be validated and saved."""
+        self.adapter.set_mode("eval")
+        yield
+        self.adapter.set_mode("train")
 
     def underflow_share(self) -> Tensor | None:
         """The share of this rank's scaled gradient values below fp16's normal range, zeros included."""

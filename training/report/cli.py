@@ -15,6 +15,7 @@ from halfstep.training.report.comparison import Comparison, Tolerance
 from halfstep.training.report.runs import ReportError, find_runs
 from halfstep.training.report.spreadsheet import write_csv
 from halfstep.training.report.text import describe, printable
+from halfstep.version import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -63,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="halfstep-report",
         description="Compare the runs of halfstep-train with fp32, and name the cheapest setting that keeps up.",
     )
+    parser.add_argument("--version", action="version", version=f"halfstep {__version__}")
     parser.add_argument("folders", nargs="+", type=_path, metavar="DIR", help="a run, a sweep, or a folder of them")
     parser.add_argument(
         "--tolerance",

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.training.report.runs import RecordedRun, ReportError, Settings
-from halfstep.training.settings import GROUPS_PREFIX
+from halfstep.training.settings.dotted import GROUPS_PREFIX
 
 _MOMENT_DTYPES = ("optimizer.momentum_dtype", "optimizer.variance_dtype")
 # How numbers are stored and computed, as opposed to what is trained.

@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from halfstep.training.records.metrics_file import METRICS, read_rows
-from halfstep.training.settings import BOOKKEEPING, defaults_for, flatten
+from halfstep.training.settings.dotted import BOOKKEEPING, defaults_for, flatten
 
 Settings = dict[str, Any]
 

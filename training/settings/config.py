@@ -8,7 +8,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
-from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -121,9 +120,9 @@ class RunConfig:
     comm: Any = MISSING
 
 
-ConfigStore.instance().store(name="halfstep_run", node=RunConfig)
-
 GROUPS = ("task", "optimizer", "scaler", "lr_scheduler", "comm")
+#: fairseq's way to choose a group's option.
+NAME_KEYS = {f"{group}._name": group for group in GROUPS}
 _HOW_TO_CHOOSE = (
     "Start your YAML file with `defaults: [config, _self_]`, and choose a group's option in that list "
     "(`override optimizer: adamw`, `override precision: bf16`) or on the command line (optimizer=adamw)."

@@ -12,13 +12,14 @@ from omegaconf import OmegaConf
 
 import halfstep.conf
 from halfstep.errors import ConfigError
-from halfstep.training.settings.config import RunConfig
+from halfstep.training.settings.config import NAME_KEYS, RunConfig
 
 _OURS = Path(halfstep.conf.__file__).parent
 _SECTIONS = {*RunConfig.__dataclass_fields__, "hydra", "hydra.run", "hydra.sweep", "optimization.groups"}
 
 
-def check_own_configs(arguments: list[str], text_keys: Collection[str]) -> None:
+def check_own_configs(arguments: list[str], text_keys: Collection[str]) -> dict[str, str]:
+    """Returns the options that the primary file chooses by `_name`, by group, unless another file disagrees."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for flag in "dir", "path", "name":
         parser.add_argument(f"--config-{flag}", f"-c{flag[0]}", dest=flag)
@@ -26,13 +27,14 @@ def check_own_configs(arguments: list[str], text_keys: Collection[str]) -> None:
     flags, overrides = parser.parse_known_args(arguments)
     folders = [Path(folder) for folder in (flags.path, flags.dir) if folder]
     if not folders:
-        return
+        return {}
     # With --config-path, the user's folder comes first in the search. With --config-dir, ours does.
     ours_first = not flags.path
     names, seen = [flags.name or "config"], set()
     for group, _, options in (each.lstrip("+").partition("=") for each in overrides):
         names += [f"{group}/{option.strip()}" for option in options.strip("[]").split(",")]
     primary = _file_name(names[0])
+    named: dict[str, dict[str, str]] = {}
     while names:
         name = _file_name(names.pop(0))
         path = next((folder / name for folder in folders if _is_file(folder / name)), None)
@@ -47,7 +49,13 @@ def check_own_configs(arguments: list[str], text_keys: Collection[str]) -> None:
                     f"{': --config-name mine' if name == primary else ''}."
                 )
             continue
-        names += _check_file(path, name.rpartition("/")[0], text_keys)
+        included, named[name] = _check_file(path, name.rpartition("/")[0], text_keys)
+        names += included
+    return {
+        group: option
+        for group, option in named.get(primary, {}).items()
+        if all(others.get(group, option) == option for others in named.values())
+    }
 
 
 def _file_name(name: str) -> str:
@@ -61,16 +69,18 @@ def _is_file(path: Path) -> bool:
         return False
 
 
-def _check_file(path: Path, group: str, text_keys: Collection[str]) -> list[str]:
-    """Returns the names of the configs that its defaults list brings in."""
+def _check_file(path: Path, group: str, text_keys: Collection[str]) -> tuple[list[str], dict[str, str]]:
+    """Returns the names of the configs that its defaults list brings in, and the `_name` that it gives each group."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        root, values = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+        root = yaml.compose(text, yaml.SafeLoader)
+        values = yaml.safe_load(text)
     except (OSError, UnicodeError, yaml.YAMLError):
-        return []  # Hydra meets the same error, and that is explained
+        return [], {}  # Hydra meets the same error, and that is explained
     if not isinstance(values, dict):
-        return []
+        return [], {}
     is_global = not group or "@package _global_" in text
+    named = {}
     for key, node in _leaves(root, "" if is_global else f"{group.replace('/', '.')}."):
         where = f"{path}, line {node.start_mark.line + 1}"
         if node.tag.endswith(":null") and (key in _SECTIONS or key == "defaults"):
@@ -79,7 +89,9 @@ def _check_file(path: Path, group: str, text_keys: Collection[str]) -> list[str]
             read = OmegaConf.to_container(OmegaConf.create(f"- {node.value}"))[0]  # type: ignore[index]
             if isinstance(read, (int, float)) and str(read) != node.value:
                 raise ConfigError(f"{where}: YAML reads {key}: {node.value} as {read}. Put it in quotes.")
-    return list(_included(values.get("defaults"), group))
+        if key in NAME_KEYS:
+            named[NAME_KEYS[key]] = node.value
+    return list(_included(values.get("defaults"), group)), named
 
 
 def _leaves(node: yaml.Node, prefix: str) -> Iterator[tuple[str, yaml.ScalarNode]]:

@@ -16,7 +16,7 @@ from halfstep.training.tasks.text import python_reference, read_text
 
 @dataclass
 class ByteLMConfig(LanguageModelConfig):
-    encoding: str | None = key(None, "The encoding of the files that are not Unicode, such as `cp1252`")
+    encoding: str | None = key(None, "The encoding of the files, such as `cp1252` or `utf-16`. Null means UTF-8")
 
 
 @register_task("byte_lm", ByteLMConfig)

@@ -1,8 +1,7 @@
-"""Reads text as people save it, into one buffer of UTF-8 with LF line ends."""
+"""Reads text files into one buffer of UTF-8 with LF line ends."""
 
 from __future__ import annotations
 
-import codecs
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,30 +9,20 @@ from pathlib import Path
 from halfstep.errors import ConfigError
 
 _CHUNK_CHARACTERS = 1 << 20
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_NAME_IT = "name its encoding, such as task.encoding=cp1252 or task.encoding=utf-16"
 
 
 def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> bytearray:
     """The text of a file, or of the files under a folder in name order, as UTF-8. Each file ends in a newline.
 
-    UTF-8, UTF-16 and marked UTF-32 are recognised. `encoding` is for the files that are none of these.
+    `encoding` is that of all the files, and UTF-8 by default.
     """
-    if encoding is not None:
-        try:
-            "".encode(encoding)
-        except LookupError:
-            raise ConfigError(f"Unknown task.encoding {encoding!r}. Give a Python codec, such as cp1252.") from None
     text = bytearray()
     try:
         for file in list_files(Path(path).expanduser()):
-            _append_file(text, file, encoding)
+            _append_file(text, file, encoding or "utf-8")
+    except LookupError:
+        raise ConfigError(f"Unknown task.encoding {encoding!r}. Give a Python codec, such as cp1252.") from None
     except OSError as error:
         raise ConfigError(
             f"Cannot read task.data {os.path.abspath(error.filename or path)}: {error.strerror}. "
@@ -62,44 +51,24 @@ def list_files(path: Path) -> Iterator[Path]:
             yield from list_files(child)
 
 
-def _append_file(text: bytearray, file: Path, fallback: str | None) -> None:
+def _append_file(text: bytearray, file: Path, encoding: str) -> None:
     if file.exists() and not file.is_file():
         raise ConfigError(f"task.data {file} is a pipe or a device, which a resumed run cannot read again.")
     start = len(text)
-    detected = _detect_encoding(file)
-    for encoding in [detected] if fallback is None else [detected, fallback]:
-        try:
-            with file.open(encoding=encoding, newline=None) as stream:
-                while chunk := stream.read(_CHUNK_CHARACTERS):
-                    if "\0" in chunk:
-                        raise ConfigError(f"task.data {file} holds NUL bytes, so it is not a text file.")
-                    text += chunk.encode()
-        except UnicodeError as error:
-            del text[start:]
-            problem = _describe_bad_bytes(error)
-        else:
-            if len(text) > start and not text.endswith(b"\n"):
-                text += b"\n"
-            return
-    raise ConfigError(
-        f"task.data {file} is not {encoding} text: {problem}. Save it as UTF-8, or name its encoding, "
-        "such as task.encoding=cp1252 for Windows or task.encoding=latin-1."
-    )
-
-
-def _detect_encoding(file: Path) -> str:
-    with file.open("rb") as stream:
-        head = stream.read(4096)
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # Unmarked UTF-16 shows as the zero halves of its spaces and Latin letters, nearly all on one side.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 32, 8 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if even or odd:
-        raise ConfigError(f"task.data {file} holds NUL bytes, so it is not a text file. Unpack it or save it as UTF-8.")
-    return "utf-8"
+    try:
+        with file.open(encoding=encoding) as stream:
+            chunk = stream.read(_CHUNK_CHARACTERS).removeprefix("\N{BYTE ORDER MARK}")
+            while chunk:
+                if "\0" in chunk:
+                    raise ConfigError(f"task.data {file} holds NUL bytes as {encoding}. If it is text, {_NAME_IT}.")
+                text += chunk.encode()
+                chunk = stream.read(_CHUNK_CHARACTERS)
+    except UnicodeError as error:
+        raise ConfigError(
+            f"task.data {file} is not {encoding} text: {_describe_bad_bytes(error)}. Save it as UTF-8, or {_NAME_IT}."
+        ) from None
+    if len(text) > start and not text.endswith(b"\n"):
+        text += b"\n"
 
 
 def _describe_bad_bytes(error: UnicodeError) -> str:
