@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
-from halfstep.errors import ConfigError
+from halfstep.errors import ConfigError, describe_unknown
 from halfstep.ops.abi import MAX_MOMENTS
 
 # One group's hyperparameters as attributes. `lr` may be a tensor; the others are floats.
@@ -43,11 +44,31 @@ class Factoring:
     `averaging(h, step)` and from the C++ method of that name. In its place the rule is handed the new root, and
     `h.factored` or `kFactored` is true. Only large matrices are factored, unless `everywhere` asks for the last two
     dimensions of every tensor that has two.
+
+    One loud row or element shrinks every other element's estimate. So the square of the root that the rule is handed
+    is at least `min_line_share` times the lesser of its row's mean and its column's.
     """
 
     moment: str
     averaging: Callable[[Hyper, Tensor], tuple[float | Tensor, float]]
     everywhere: bool = False
+    min_line_share: float = field(default=0.5, kw_only=True)
+
+
+def _first_dimension(shape: Sequence[int]) -> Sequence[int]:
+    return shape[:1]
+
+
+@dataclass(frozen=True)
+class RowState:
+    """A small state tensor of a `TwoStageRule`, in fp32, which starts at zero and has one number for each row.
+
+    For more numbers, give `shape`, a function from the parameter's shape to the tensor's. It must keep the first
+    dimension, along which both are sharded.
+    """
+
+    name: str
+    shape: Callable[[Sequence[int]], Sequence[int]] = _first_dimension
 
 
 @dataclass(frozen=True)
@@ -71,6 +92,9 @@ class Rule:
     With `direction`, which takes the arguments of `delta`, a first pass finds the root mean squares of each weight
     and of that direction. `delta` gets them as `h.weight_rms` and `h.direction_rms`, and the struct in `adapt`.
     Without `needs_weight_rms`, the rule ignores the first of them, and that pass need not read the weights.
+
+    `divisor_beta` names the hyperparameter by which the divisor of a relative moment decays, if both are running
+    means. A ratio far beyond what such means can reach then starts again from zero, and cannot drown its block.
     """
 
     moments: tuple[Moment, ...]
@@ -82,10 +106,12 @@ class Rule:
     needs_count: bool = field(default=True, kw_only=True)
     needs_lr: bool = field(default=True, kw_only=True)
     needs_weight_rms: bool = field(default=True, kw_only=True)
+    divisor_beta: str | None = field(default=None, kw_only=True)
     factoring: Factoring | None = field(default=None, kw_only=True)
     direction: Callable[[Hyper, Tensor, Tensor, Tensor, list[Tensor]], Tensor] | None = field(
         default=None, kw_only=True
     )
+    row_state = ()  # type: tuple[RowState, ...]  # only a TwoStageRule can have any
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "moments", tuple(self.moments))
@@ -100,10 +126,31 @@ class Rule:
                     f"squared may be relative to one that is: {', '.join(squared) or 'this rule has none'}."
                 )
 
+    def with_second_moment(self, choice: str) -> Rule:
+        """The rule as a group's `second_moment` asks for it: with its `factoring`, or without."""
+        if choice == "full":
+            return self if self.factoring is None or self.factoring.everywhere else self._unfactored
+        if choice != "factored":
+            raise ConfigError(describe_unknown("second_moment", choice, ("full", "factored")))
+        if self.factoring is None:
+            raise ConfigError(
+                "second_moment='factored' is for the Adams, and for other rules that declare a halfstep.Factoring. "
+                "This group's rule has no such choice."
+            )
+        return self
+
+    @functools.cached_property
+    def _unfactored(self) -> Rule:
+        return replace(self, factoring=None)
+
     @property
     def layerwise(self) -> bool:
         """Whether an element's update depends on norms of its whole tensor."""
         return self.layer_factor is not None or self.direction is not None
+
+
+def _always_fp32(device: torch.device) -> torch.dtype:
+    return torch.float32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,12 +158,23 @@ class TwoStageRule(Rule):
     """An update with work in torch ops in its middle, such as Muon's matrix products.
 
     Its own `delta` advances the moments, sees a weight of zero, and returns a direction, which goes to a scratch
-    tensor. The optimizer transforms that. `second` has no moments; it gets the result as its gradient, and moves the
-    weight.
+    tensor. `transform(h, direction, rows)` gets that whole, replaces the items of the list `rows`, which holds the
+    `row_state`, and returns a new direction. `second` has no moments; it gets that as its gradient, and moves the
+    weight. To work on many tensors at once, leave `transform` out and override the optimizer's `transform_directions`.
     """
 
     second: Rule
-    scratch_dtype: Callable[[torch.device], torch.dtype]
+    scratch_dtype: Callable[[torch.device], torch.dtype] = _always_fp32
+    transform: Callable[[Hyper, Tensor, list[Tensor]], Tensor] | None = None
+    row_state: tuple[RowState, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "row_state", tuple(self.row_state))
+        if self.second.moments:
+            raise ConfigError("The `second` stage of a TwoStageRule keeps no moments. Give them to the first.")
+        if self.layerwise or self.second.layerwise:
+            raise ConfigError("A TwoStageRule takes no `layer_factor` or `direction`. Take norms in its `transform`.")
 
 
 def bias_correction(beta: float, step: Tensor) -> Tensor:

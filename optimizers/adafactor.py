@@ -9,20 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from halfstep.errors import ConfigError
 from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Factoring, Hyper, Moment, Rule
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.common.keywords import (
-    Backend,
-    EmaStorage,
-    Gradients,
-    Moments,
-    Rounding,
-    Weights,
-    describe_options,
-)
+from halfstep.optimizers.common.keywords import FusedOptions, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag, parse_in_range, parse_number, parse_option
 from halfstep.optimizers.common.parameters import parameters_of
 from halfstep.optimizers.registration import FusedConfig, register_optimizer
@@ -76,19 +69,7 @@ class Adafactor(FusedOptimizer):
         scale_parameter: bool = True,
         relative_step: bool = True,
         warmup_init: bool = False,
-        *,
-        moments: Moments = "fp32",
-        weights: Weights = "auto",
-        rounding: Rounding = "stochastic",
-        backend: Backend = "auto",
-        max_grad_norm: float | None = None,
-        seed: int = 0,
-        gradients: Gradients = "native",
-        ema_decay: float | None = None,
-        ema_storage: EmaStorage = "fp32",
-        offload: bool = False,
-        offload_buffer_mb: float = 256,
-        **unknown: Any,
+        **options: Unpack[FusedOptions],
     ) -> None:
         flags = dict(zip(_FLAGS, map(parse_flag, _FLAGS, (scale_parameter, relative_step, warmup_init)), strict=True))
         if lr is not None and relative_step:
@@ -101,22 +82,7 @@ class Adafactor(FusedOptimizer):
             "clip_threshold": clip_threshold,
             "decay_rate": decay_rate,
         }
-        super().__init__(
-            params,
-            {**numbers, "beta1": beta1, "weight_decay": weight_decay, **flags},
-            moments=moments,
-            weights=weights,
-            rounding=rounding,
-            backend=backend,
-            max_grad_norm=max_grad_norm,
-            seed=seed,
-            gradients=gradients,
-            ema_decay=ema_decay,
-            ema_storage=ema_storage,
-            offload=offload,
-            offload_buffer_mb=offload_buffer_mb,
-            **unknown,
-        )
+        super().__init__(params, {**numbers, "beta1": beta1, "weight_decay": weight_decay, **flags}, **options)
 
     def rule(self, group: Group) -> Rule:
         if group["lr"] is None and not group["relative_step"]:
@@ -171,6 +137,6 @@ def _rule(momentum: bool, needs_lr: bool, scales: bool) -> Rule:
         f"Adafactor<{cpp_bool(momentum)}, {cpp_bool(scales)}>",
         needs_lr=needs_lr,
         needs_weight_rms=scales,
-        factoring=Factoring("exp_avg_sq", _averaging, everywhere=True),
+        factoring=Factoring("exp_avg_sq", _averaging, everywhere=True, min_line_share=0.0),
         direction=_direction,
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -34,8 +34,9 @@ def is_factored(group: Group) -> bool:
 
 
 def adam_rule(delta: Callable[..., Tensor], cpp_type: str, amsgrad: bool, factored: bool) -> Rule:
+    factoring = _FACTORING if factored else None
     return Rule(
-        moments_of(amsgrad), HYPERPARAMETERS, delta, SOURCE, cpp_type, factoring=_FACTORING if factored else None
+        moments_of(amsgrad), HYPERPARAMETERS, delta, SOURCE, cpp_type, divisor_beta="beta2", factoring=factoring
     )
 
 
@@ -66,16 +67,8 @@ def corrections(h: Hyper, step: Tensor) -> tuple[Tensor, Tensor]:
     return h.lr * root / bias_correction(h.beta1, step), root
 
 
-def adam_defaults(lr: Any, betas: Any, eps: Any, weight_decay: Any, second_moment: Any = "full") -> dict[str, Any]:
-    # Only when it is set, for the reason that keywords.py gives.
-    factored = {} if second_moment == "full" else {"second_moment": second_moment}
-    return {
-        "lr": lr,
-        "betas": parse_option("betas", betas, (0.9, 0.999)),
-        "eps": eps,
-        "weight_decay": weight_decay,
-        **factored,
-    }
+def adam_defaults(lr: Any, betas: Any, eps: Any, weight_decay: Any) -> dict[str, Any]:
+    return {"lr": lr, "betas": parse_option("betas", betas, (0.9, 0.999)), "eps": eps, "weight_decay": weight_decay}
 
 
 @dataclass
@@ -103,8 +96,3 @@ class AdamFamilyConfig(FusedConfig):
 @dataclass
 class AdamConfig(AdamFamilyConfig):
     """For the Adams proper, which LAMB is not."""
-
-    second_moment: str = field(default="full", kw_only=True)
-
-    def keywords(self) -> dict[str, Any]:
-        return {key: value for key, value in super().keywords().items() if (key, value) != ("second_moment", "full")}

@@ -12,17 +12,7 @@ from halfstep.ops.rule import Rule
 from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.adamw import adamw_rule
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.common.keywords import (
-    Backend,
-    Betas,
-    EmaStorage,
-    Gradients,
-    Moments,
-    Rounding,
-    SecondMoment,
-    Weights,
-    describe_options,
-)
+from halfstep.optimizers.common.keywords import Betas, Moments, Weights, describe_options
 from halfstep.optimizers.common.options import CHOICES, Group, moments_name, parse_flag, parse_float_name
 from halfstep.optimizers.registration import register_optimizer
 from halfstep.optimizers.state.recipe import Recipe
@@ -66,43 +56,18 @@ class AnyPrecisionAdamW(FusedOptimizer):
         *,
         amsgrad: bool = False,
         moments: Moments | None = None,
-        second_moment: SecondMoment = "full",
         weights: Weights | None = None,
-        rounding: Rounding = "stochastic",
-        backend: Backend = "auto",
-        max_grad_norm: float | None = None,
-        seed: int = 0,
-        gradients: Gradients = "native",
-        ema_decay: float | None = None,
-        ema_storage: EmaStorage = "fp32",
-        offload: bool = False,
-        offload_buffer_mb: float = 256,
-        **unknown: Any,
+        **options: Any,
     ) -> None:
         defaults = {
-            **adam.adam_defaults(lr, betas, eps, weight_decay, second_moment),
+            **adam.adam_defaults(lr, betas, eps, weight_decay),
             **dict(zip(_DTYPE_OPTIONS, (momentum_dtype, variance_dtype, compensation_buffer_dtype), strict=True)),
             "use_kahan_summation": parse_flag("use_kahan_summation", use_kahan_summation),
             "amsgrad": parse_flag("amsgrad", amsgrad),
             "moments": None,
             "weights": None,
         }
-        super().__init__(
-            params,
-            defaults,
-            moments=moments,
-            weights=weights,
-            rounding=rounding,
-            backend=backend,
-            max_grad_norm=max_grad_norm,
-            seed=seed,
-            gradients=gradients,
-            ema_decay=ema_decay,
-            ema_storage=ema_storage,
-            offload=offload,
-            offload_buffer_mb=offload_buffer_mb,
-            **unknown,
-        )
+        super().__init__(params, defaults, moments=moments, weights=weights, **options)
 
     def rule(self, group: Group) -> Rule:
         return adamw_rule(group["amsgrad"], False, adam.is_factored(group))

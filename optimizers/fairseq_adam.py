@@ -7,23 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from halfstep.errors import ConfigError
 from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.common.keywords import (
-    Backend,
-    Betas,
-    EmaStorage,
-    Gradients,
-    Moments,
-    Rounding,
-    SecondMoment,
-    Weights,
-    describe_options,
-)
+from halfstep.optimizers.common.keywords import Betas, FusedOptions, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
 
@@ -71,41 +62,13 @@ class FairseqAdam(FusedOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         amsgrad: bool = False,
-        *,
-        moments: Moments = "fp32",
-        second_moment: SecondMoment = "full",
-        weights: Weights = "auto",
-        rounding: Rounding = "stochastic",
-        backend: Backend = "auto",
-        max_grad_norm: float | None = None,
-        seed: int = 0,
-        gradients: Gradients = "native",
-        ema_decay: float | None = None,
-        ema_storage: EmaStorage = "fp32",
-        offload: bool = False,
-        offload_buffer_mb: float = 256,
-        **unknown: Any,
+        **options: Unpack[FusedOptions],
     ) -> None:
         defaults = {
-            **adam.adam_defaults(lr, betas, eps, weight_decay, second_moment),
+            **adam.adam_defaults(lr, betas, eps, weight_decay),
             "amsgrad": parse_flag("amsgrad", amsgrad),
         }
-        super().__init__(
-            params,
-            defaults,
-            moments=moments,
-            weights=weights,
-            rounding=rounding,
-            backend=backend,
-            max_grad_norm=max_grad_norm,
-            seed=seed,
-            gradients=gradients,
-            ema_decay=ema_decay,
-            ema_storage=ema_storage,
-            offload=offload,
-            offload_buffer_mb=offload_buffer_mb,
-            **unknown,
-        )
+        super().__init__(params, defaults, **options)
 
     def rule(self, group: Group) -> Rule:
         return _rule(group["amsgrad"], adam.is_factored(group))

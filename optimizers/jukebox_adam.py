@@ -7,22 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.common.keywords import (
-    Backend,
-    Betas,
-    EmaStorage,
-    Gradients,
-    Moments,
-    Rounding,
-    SecondMoment,
-    Weights,
-    describe_options,
-)
+from halfstep.optimizers.common.keywords import Betas, FusedOptions, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
 
@@ -52,40 +43,12 @@ class JukeboxAdam(FusedOptimizer):
         weight_decay: float = 0.0,
         bias_correction: bool = True,
         eps_inside_sqrt: bool = False,
-        *,
-        moments: Moments = "fp32",
-        second_moment: SecondMoment = "full",
-        weights: Weights = "auto",
-        rounding: Rounding = "stochastic",
-        backend: Backend = "auto",
-        max_grad_norm: float | None = None,
-        seed: int = 0,
-        gradients: Gradients = "native",
-        ema_decay: float | None = None,
-        ema_storage: EmaStorage = "fp32",
-        offload: bool = False,
-        offload_buffer_mb: float = 256,
-        **unknown: Any,
+        **options: Unpack[FusedOptions],
     ) -> None:
-        defaults = adam.adam_defaults(lr, betas, eps, weight_decay, second_moment)
+        defaults = adam.adam_defaults(lr, betas, eps, weight_decay)
         defaults["bias_correction"] = parse_flag("bias_correction", bias_correction)
         defaults["eps_inside_sqrt"] = parse_flag("eps_inside_sqrt", eps_inside_sqrt)
-        super().__init__(
-            params,
-            defaults,
-            moments=moments,
-            weights=weights,
-            rounding=rounding,
-            backend=backend,
-            max_grad_norm=max_grad_norm,
-            seed=seed,
-            gradients=gradients,
-            ema_decay=ema_decay,
-            ema_storage=ema_storage,
-            offload=offload,
-            offload_buffer_mb=offload_buffer_mb,
-            **unknown,
-        )
+        super().__init__(params, defaults, **options)
 
     def rule(self, group: Group) -> Rule:
         return _rule(group["bias_correction"], group["eps_inside_sqrt"], adam.is_factored(group))

@@ -12,16 +12,7 @@ from halfstep.ops import rule as rules
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.common.keywords import (
-    Backend,
-    Betas,
-    EmaStorage,
-    Gradients,
-    Moments,
-    Rounding,
-    Weights,
-    describe_options,
-)
+from halfstep.optimizers.common.keywords import Betas, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
 
@@ -61,38 +52,12 @@ class LAMB(FusedOptimizer):
         grad_averaging: bool = True,
         use_nvlamb: bool = False,
         max_grad_norm: float | None = 1.0,
-        *,
-        moments: Moments = "fp32",
-        weights: Weights = "auto",
-        rounding: Rounding = "stochastic",
-        backend: Backend = "auto",
-        seed: int = 0,
-        gradients: Gradients = "native",
-        ema_decay: float | None = None,
-        ema_storage: EmaStorage = "fp32",
-        offload: bool = False,
-        offload_buffer_mb: float = 256,
-        **unknown: Any,
+        **options: Any,
     ) -> None:
         values = (bias_correction, adam_w_mode, grad_averaging, use_nvlamb)
         flags = {name: parse_flag(name, value) for name, value in zip(_FLAGS, values, strict=True)}
         defaults = {**adam.adam_defaults(lr, betas, eps, weight_decay), **flags}
-        super().__init__(
-            params,
-            defaults,
-            moments=moments,
-            weights=weights,
-            rounding=rounding,
-            backend=backend,
-            max_grad_norm=max_grad_norm,
-            seed=seed,
-            gradients=gradients,
-            ema_decay=ema_decay,
-            ema_storage=ema_storage,
-            offload=offload,
-            offload_buffer_mb=offload_buffer_mb,
-            **unknown,
-        )
+        super().__init__(params, defaults, max_grad_norm=max_grad_norm, **options)
 
     def rule(self, group: Group) -> Rule:
         return _RULE

@@ -6,19 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from halfstep.ops.rule import Hyper, Moment, Rule
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.common.keywords import (
-    Backend,
-    Betas,
-    EmaStorage,
-    Gradients,
-    Moments,
-    Rounding,
-    Weights,
-    describe_options,
-)
+from halfstep.optimizers.common.keywords import Betas, FusedOptions, describe_options
 from halfstep.optimizers.common.options import Group, parse_option
 from halfstep.optimizers.registration import FusedConfig, register_optimizer
 
@@ -45,35 +37,12 @@ class Lion(FusedOptimizer):
         lr: float | Tensor = 1e-4,
         betas: Betas = (0.9, 0.99),
         weight_decay: float = 0.0,
-        *,
-        moments: Moments = "fp32",
-        weights: Weights = "auto",
-        rounding: Rounding = "stochastic",
-        backend: Backend = "auto",
-        max_grad_norm: float | None = None,
-        seed: int = 0,
-        gradients: Gradients = "native",
-        ema_decay: float | None = None,
-        ema_storage: EmaStorage = "fp32",
-        offload: bool = False,
-        offload_buffer_mb: float = 256,
-        **unknown: Any,
+        **options: Unpack[FusedOptions],
     ) -> None:
         super().__init__(
             params,
             {"lr": lr, "betas": parse_option("betas", betas, (0.9, 0.99)), "weight_decay": weight_decay},
-            moments=moments,
-            weights=weights,
-            rounding=rounding,
-            backend=backend,
-            max_grad_norm=max_grad_norm,
-            seed=seed,
-            gradients=gradients,
-            ema_decay=ema_decay,
-            ema_storage=ema_storage,
-            offload=offload,
-            offload_buffer_mb=offload_buffer_mb,
-            **unknown,
+            **options,
         )
 
     def rule(self, group: Group) -> Rule:

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from halfstep.errors import ConfigError
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.common.keywords import UNLISTED_DEFAULTS
 from halfstep.optimizers.common.options import parse_option
 from halfstep.registry import Config, Registry
 
@@ -38,6 +37,7 @@ class FusedConfig(OptimizerConfig):
     weights: str = "auto"
     rounding: str = "stochastic"
     backend: str = "auto"
+    second_moment: str = field(default="full", kw_only=True)
     gradients: str | None = field(default=None, kw_only=True)  # "native", unless a trainer knows better
     ema_decay: float | None = field(default=None, kw_only=True)
     ema_storage: str = field(default="fp32", kw_only=True)
@@ -45,9 +45,7 @@ class FusedConfig(OptimizerConfig):
     offload_buffer_mb: float = field(default=256, kw_only=True)
 
     def keywords(self) -> dict[str, Any]:
-        """Only the first four and those that are set, for a constructor that names no others."""
-        unset = [*UNLISTED_DEFAULTS.items(), ("gradients", None)]
-        return {key: value for key, value in super().keywords().items() if (key, value) not in unset}
+        return {**super().keywords(), "gradients": self.gradients or "native"}
 
 
 OPTIMIZERS = Registry("optimizer", OptimizerConfig)

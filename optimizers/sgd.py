@@ -8,19 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from halfstep.errors import ConfigError
 from halfstep.ops.rule import Hyper, Moment, Rule
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.common.keywords import (
-    Backend,
-    EmaStorage,
-    Gradients,
-    Moments,
-    Rounding,
-    Weights,
-    describe_options,
-)
+from halfstep.optimizers.common.keywords import FusedOptions, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag, parse_in_range
 from halfstep.optimizers.registration import FusedConfig, register_optimizer
 
@@ -58,39 +51,13 @@ class SGD(FusedOptimizer):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        moments: Moments = "fp32",
-        weights: Weights = "auto",
-        rounding: Rounding = "stochastic",
-        backend: Backend = "auto",
-        max_grad_norm: float | None = None,
-        seed: int = 0,
-        gradients: Gradients = "native",
-        ema_decay: float | None = None,
-        ema_storage: EmaStorage = "fp32",
-        offload: bool = False,
-        offload_buffer_mb: float = 256,
-        **unknown: Any,
+        **options: Unpack[FusedOptions],
     ) -> None:
         if differentiable:
             raise ConfigError("differentiable=True needs torch.optim.SGD: autograd cannot see into a kernel.")
         numbers = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
         flags = {"nesterov": parse_flag("nesterov", nesterov), "maximize": parse_flag("maximize", maximize)}
-        super().__init__(
-            params,
-            {**numbers, **flags},
-            moments=moments,
-            weights=weights,
-            rounding=rounding,
-            backend=backend,
-            max_grad_norm=max_grad_norm,
-            seed=seed,
-            gradients=gradients,
-            ema_decay=ema_decay,
-            ema_storage=ema_storage,
-            offload=offload,
-            offload_buffer_mb=offload_buffer_mb,
-            **unknown,
-        )
+        super().__init__(params, {**numbers, **flags}, **options)
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):

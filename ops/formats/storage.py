@@ -6,11 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from halfstep.ops.abi import BLOCK_SIZE
 from halfstep.ops.formats.average import AverageFormat
 from halfstep.ops.formats.factored import FactoredMoment
 from halfstep.ops.formats.moments import MomentFormat, RelativeMoment, TensorKinds
 from halfstep.ops.formats.weights import NibbleWeight, WeightFormat
+from halfstep.ops.rule import RowState
 from halfstep.ops.tensors.layout import rows_of
 
 
@@ -22,6 +25,7 @@ class Storage:
     weight: WeightFormat
     moments: tuple[MomentFormat, ...]
     average: AverageFormat | None = None
+    row_state: tuple[RowState, ...] = ()  # which no kernel touches
 
     @property
     def scaled(self) -> bool:
@@ -43,12 +47,16 @@ class Storage:
     @property
     def contiguous(self) -> bool:
         """Whether the state must be, because not all of it has the parameter's shape."""
-        return self.by_rows or self.factored is not None
+        return self.by_rows or self.factored is not None or bool(self.row_state)
+
+    @property
+    def row_keys(self) -> tuple[str, ...]:
+        return tuple(rows.name for rows in self.row_state)
 
     @property
     def resident_keys(self) -> tuple[str, ...]:
         """Of the tensors that have no item for each element or block, and so are never offloaded."""
-        return self.factored.keys if self.factored else ()
+        return (*(self.factored.keys if self.factored else ()), *self.row_keys)
 
     @property
     def replicated_keys(self) -> tuple[str, ...]:
@@ -76,6 +84,9 @@ class Storage:
             tensors[self.weight.key] = (self.weight.stored_shape(shape), self.weight.extra_dtype)
         if self.average:
             tensors[self.average.key] = (tuple(shape), self.average.dtype)
+        row_dtype = torch.float64 if self.weight.dtype == torch.float64 else torch.float32
+        for rows in self.row_state:
+            tensors[rows.name] = (tuple(rows.shape(shape)), row_dtype)
         return tensors
 
 

@@ -40,6 +40,8 @@ def update_program(rule: Rule, storage: Storage) -> Program:
     moments = [moment.cpp_type() for moment in storage.moments]
     moments += ["NoMoment"] * (MAX_MOMENTS - len(moments))
     factored = storage.factored is not None
+    line_share = rule.factoring.min_line_share if rule.factoring and factored else 0.0
+    divisor_beta = f"h.{rule.divisor_beta}" if rule.divisor_beta else "1"
     lines = [
         f"using Grad = {storage.gradient.cpp_type()};",
         f"using Weight = {storage.weight.cpp_type()};",
@@ -52,6 +54,8 @@ def update_program(rule: Rule, storage: Storage) -> Program:
         f"constexpr bool kAdaptive = {cpp_bool(rule.direction is not None)};",
         f"constexpr bool kMeasuresWeights = {cpp_bool(rule.needs_weight_rms)};",
         f"struct Hyper {{ double {', '.join(('lr', *rule.hyperparameters))}; }};",
+        f"constexpr float kRootShare = {line_share**0.5};",
+        f"HS_INLINE double divisor_beta(const Hyper& h) {{ return {divisor_beta}; }}",
         rule.source or "",
         "" if rule.cpp_type == "Rule" else f"using Rule = {rule.cpp_type};",
     ]

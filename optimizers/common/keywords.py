@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
@@ -21,8 +21,9 @@ Betas = Sequence[float | Tensor] | str
 
 
 class FusedOptions(TypedDict, total=False):
-    moments: Moments | None
-    weights: Weights | None
+    moments: Moments
+    second_moment: SecondMoment
+    weights: Weights
     rounding: Rounding
     backend: Backend
     max_grad_norm: float | None
@@ -45,6 +46,7 @@ OPTION_DEFAULTS: dict[str, Any] = {
 # A distributed checkpoint fails to load into groups with a key that it lacks. So these are keys of the groups only
 # when they are set. `gradients` and `offload_buffer_mb` never are: they belong to the optimizer.
 UNLISTED_DEFAULTS: dict[str, Any] = {
+    "second_moment": "full",
     "gradients": "native",
     "ema_decay": None,
     "ema_storage": "fp32",
@@ -55,6 +57,7 @@ UNLISTED_DEFAULTS: dict[str, Any] = {
 _DESCRIPTIONS = """
 Args:
     moments: How the running averages are stored: "fp32", "bf16", "fp16", "int8" or "int4", or the torch dtype.
+    second_moment: "full", or "factored" to keep it by rows and columns, if the rule allows that, as the Adams do.
     weights: How a 16-bit weight keeps the bits that it has no room for: "auto", "native" (it does not),
         "master", "split16", "split8", "split4" or "kahan".
     rounding: How values are rounded to a narrow format: "stochastic" or "nearest".
@@ -73,6 +76,15 @@ ClassT = TypeVar("ClassT", bound=type)
 
 
 def describe_options(cls: ClassT) -> ClassT:
-    """Adds the shared keywords to a class's docstring, where `help()` and command-line parsers read them."""
+    """Spells out `**options` in a class's signature and docstring, for `help()` and command-line parsers."""
+    constructor = vars(cls)["__init__"]
+    signature = inspect.signature(constructor, eval_str=True)
+    *named, _ = signature.parameters.values()
+    defaults = OPTION_DEFAULTS | UNLISTED_DEFAULTS
+    for name, annotation in get_type_hints(FusedOptions).items():
+        if name not in signature.parameters:
+            kind = inspect.Parameter.KEYWORD_ONLY
+            named.append(inspect.Parameter(name, kind, default=defaults[name], annotation=annotation))
+    constructor.__signature__ = signature.replace(parameters=named)
     cls.__doc__ = f"{inspect.cleandoc(cls.__doc__ or '')}\n{_DESCRIPTIONS}"
     return cls

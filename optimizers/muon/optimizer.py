@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from typing_extensions import Unpack
 
 from halfstep.errors import ConfigError, describe_unknown
 from halfstep.ops.rule import Rule
@@ -19,16 +20,7 @@ from halfstep.ops.step.phases import Stages
 from halfstep.ops.step.slot import Slot
 from halfstep.optimizers.adamw import adamw_rule
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.common.keywords import (
-    Backend,
-    Betas,
-    EmaStorage,
-    Gradients,
-    Moments,
-    Rounding,
-    Weights,
-    describe_options,
-)
+from halfstep.optimizers.common.keywords import Betas, FusedOptions, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag, parse_in_range, parse_option
 from halfstep.optimizers.muon import batches, grouping, saved_split, torch_state
 from halfstep.optimizers.muon.matrices import Split, parse_options, treatment_of
@@ -105,18 +97,7 @@ class Muon(FusedOptimizer):
         see_through: bool = True,
         matmul_dtype: Literal["auto", "bf16", "fp32"] | torch.dtype = "auto",
         replicas: dist.ProcessGroup | None = None,
-        moments: Moments = "fp32",
-        weights: Weights = "auto",
-        rounding: Rounding = "stochastic",
-        backend: Backend = "auto",
-        max_grad_norm: float | None = None,
-        seed: int = 0,
-        gradients: Gradients = "native",
-        ema_decay: float | None = None,
-        ema_storage: EmaStorage = "fp32",
-        offload: bool = False,
-        offload_buffer_mb: float = 256,
-        **unknown: Any,
+        **options: Unpack[FusedOptions],
     ) -> None:
         self._adam_eps, self.replicas = parse_in_range("adam_eps", adam_eps, limit=math.inf), replicas
         self._adamw_lr, self._see_through = adamw_lr, parse_flag("see_through", see_through)
@@ -138,22 +119,7 @@ class Muon(FusedOptimizer):
             "flatten": False,
             "matmul_dtype": matmul_dtype,
         }
-        super().__init__(
-            groups,
-            {**defaults, **parse_options(defaults)},
-            moments=moments,
-            weights=weights,
-            rounding=rounding,
-            backend=backend,
-            max_grad_norm=max_grad_norm,
-            seed=seed,
-            gradients=gradients,
-            ema_decay=ema_decay,
-            ema_storage=ema_storage,
-            offload=offload,
-            offload_buffer_mb=offload_buffer_mb,
-            **unknown,
-        )
+        super().__init__(groups, {**defaults, **parse_options(defaults)}, **options)
 
     def add_param_group(self, param_group: Group) -> None:
         """A group without an "algorithm" is divided, and so may become several."""
