@@ -1,4 +1,4 @@
-"""Writes what a release saves and offers. Never write a release's files again; a new release gets new ones.
+"""Writes what a release saves. Never write a release's files again; a new release gets new ones.
 
 With that release installed, and not the working tree:
 
@@ -12,7 +12,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import released_interface as interface
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -47,7 +46,6 @@ def main(target):
     from gloo_ranks import run_ranks
 
     target.mkdir()
-    interface.write(target / "interface.json")
     with tempfile.TemporaryDirectory() as folder:
         run_ranks(2, save_on_two_ranks, folder=folder)
         os.chdir(folder)

@@ -1,4 +1,4 @@
-"""Writes what the second release (7d7dd19) saves and offers. Never write these files again.
+"""Writes what the second release (7d7dd19) saves. Never write these files again.
 
 With that release installed, and not the working tree:
 
@@ -12,7 +12,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import released_interface as interface
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -55,7 +54,6 @@ def main(target):
     from gloo_ranks import run_ranks
 
     target.mkdir()
-    interface.write(target / "interface.json")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for name in SETTINGS:

@@ -81,13 +81,15 @@ def build_model(setting, key):
 class Run:
     """A cast model with everything that trains it. Its pickle holds them all."""
 
+    settings = SETTINGS
+
     def __init__(self, name, key=0, sharded=False, **options):
-        setting = SETTINGS[name]
+        setting = self.settings[name]
         self.model = build_model(setting, key)
         if sharded:
             fully_shard(self.model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
         params = self.model if setting.optimizer == "Muon" else halfstep.parameter_groups(self.model)
-        self.optimizer = getattr(halfstep, setting.optimizer)(params, lr=0.01, **{**setting.options, **options})
+        self.optimizer = getattr(halfstep, setting.optimizer)(params, **{"lr": 0.01, **setting.options, **options})
         window = {} if setting.scaler in ("none", "static") else {"scale_window": 3}
         self.scaler = halfstep.build_scaler(setting.scaler, init_scale=64, **window)
 

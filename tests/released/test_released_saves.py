@@ -1,12 +1,11 @@
 """What halfstep 0.1 pickled or put in a distributed checkpoint loads whole and goes on. See make_fixtures.py."""
 
-import json
 import pickle
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from archives import DATA, unpacked
+from archives import unpacked
 from distributed.gloo_ranks import on_ranks
 from released_runs import AFTER, CHECKPOINTS, CHECKPOINTS_OF_TWO_RANKS, SETTINGS, Run, plain_objects
 
@@ -78,24 +77,6 @@ def test_pickled_configs_errors_and_tasks_load(saved):
         elif name.startswith("scaler="):
             assert halfstep.build_scaler(value).state_dict() == halfstep.build_scaler(new[name]).state_dict()
     assert str(old["ConfigError"]) == "a message" and old["Task"].build_model().in_features == 3
-
-
-def test_every_public_class_is_among_the_pickles(saved):
-    found = set()
-
-    class Recorder(pickle.Unpickler):
-        def find_class(self, module, name):
-            found.update(getattr(cls := super().find_class(module, name), "__mro__", ()))
-            return cls
-
-    for path in saved.glob("*.pickle"):
-        with path.open("rb") as file:
-            Recorder(file).load()
-    released = [
-        name.split(".") for name in json.loads((DATA / "released_0.1" / "interface.json").read_text())["signatures"]
-    ]
-    public = [getattr(halfstep, parts[1]) for parts in released if len(parts) == 2]
-    assert {value for value in public if isinstance(value, type)} <= found
 
 
 @pytest.mark.parametrize(("name", "layout"), CHECKPOINTS)

@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from archives import unpacked
 from distributed.gloo_ranks import on_ranks
 from released_runs import plain_objects
+from resuming import assert_goes_on, restored
 from second_release_runs import AFTER, SAVES, SETTINGS, SHARDED, Run, build_model
 
 import halfstep
@@ -21,39 +22,9 @@ def saved(tmp_path_factory):
     return unpacked("second_release", tmp_path_factory)
 
 
-def restored(path, name, layout, sharded=False):
-    if layout == "pickle":
-        return pickle.loads(path.read_bytes())
-    # A distributed checkpoint fills in the state that the loader has, so that must be the right algorithm's.
-    options = {"see_through": False} if SETTINGS[name].adapted and layout != "state_dict" else {}
-    run = Run(name, key=100, sharded=sharded, **options)
-    if layout == "state_dict":
-        state = torch.load(path, weights_only=True)
-    else:
-        if layout == "direct":
-            run.optimizer.prepare()
-        state = run.checkpoint(layout)
-        dcp.load(state, checkpoint_id=path)
-    run.restore(state, layout)
-    return run
-
-
-def assert_goes_on(run, name, expected_path):
-    expected = torch.load(expected_path, weights_only=True)
-    torch.testing.assert_close(run.contents(), expected["saved"], rtol=0, atol=0)
-    run.train(AFTER)
-    for key, averaged in ("weights", False), ("averages", True):
-        # Narrow moments draw their noise anew, so they are held to the release's own distance from fp32 moments.
-        exact, noise = expected[key]
-        moved, error = ((exact - other).abs().sum() for other in (expected["saved"][key], run.weights(averaged)))
-        rounding = 2e-3 if averaged else 0  # the release kept the average as an fp16 distance from the weight
-        assert error < 1.3 * noise + (SETTINGS[name].tolerance + rounding) * moved, key
-    assert run.scaler.get_scale() == expected["scale"]
-
-
 @pytest.mark.parametrize(("name", "layout"), SAVES)
 def test_a_saved_run_goes_on(saved, name, layout):
-    run = restored(saved / f"{name}-{layout}", name, layout)
+    run = restored(Run, saved / f"{name}-{layout}", name, layout)
     assert run.optimizer.gradients == SETTINGS[name].options.get("gradients", "native")
     assert_goes_on(run, name, saved / f"{name}.expected")
 
@@ -61,7 +32,7 @@ def test_a_saved_run_goes_on(saved, name, layout):
 @pytest.mark.parametrize("layout", ["state_dict", "pickle"])
 @pytest.mark.parametrize("name", ["int8", "int4", "average_float64", "release", "muon"])
 def test_what_is_saved_again_before_a_step_is_still_whole(saved, name, layout):
-    first, second = restored(saved / f"{name}-{layout}", name, layout), Run(name, key=200)
+    first, second = restored(Run, saved / f"{name}-{layout}", name, layout), Run(name, key=200)
     second.restore(copy.deepcopy(first.checkpoint("state_dict")), "state_dict")
     for run in second, pickle.loads(pickle.dumps(first)):
         assert_goes_on(run, name, saved / f"{name}.expected")
@@ -69,7 +40,7 @@ def test_what_is_saved_again_before_a_step_is_still_whole(saved, name, layout):
 
 @pytest.mark.parametrize("layout", ["state_dict", "pickle"])
 def test_a_float64_average_is_whole_when_only_some_have_been_converted(saved, layout):
-    first = restored(saved / f"average_float64-{layout}", "average_float64", layout)
+    first = restored(Run, saved / f"average_float64-{layout}", "average_float64", layout)
     first.model.body.weight.grad = torch.ones_like(first.model.body.weight)
     first.optimizer.step()
     second = Run("average_float64", key=200)
@@ -80,7 +51,7 @@ def test_a_float64_average_is_whole_when_only_some_have_been_converted(saved, la
 
 @pytest.mark.parametrize(("steps", "ema_storage"), [([], "fp32"), (AFTER, "fp32"), (AFTER, "offset")])
 def test_a_float64_average_goes_through_a_flattened_checkpoint_again(saved, steps, ema_storage, tmp_path):
-    first = restored(saved / "average_float64-flattened", "average_float64", "flattened")
+    first = restored(Run, saved / "average_float64-flattened", "average_float64", "flattened")
     first.train(steps)
     dcp.save(first.checkpoint("flattened"), checkpoint_id=tmp_path)
     second = Run("average_float64", key=200, ema_storage=ema_storage)
@@ -91,13 +62,15 @@ def test_a_float64_average_goes_through_a_flattened_checkpoint_again(saved, step
 
 @pytest.mark.parametrize("name", SHARDED)
 def test_a_sharded_checkpoint_goes_on_without_shards(saved, name):
-    assert_goes_on(restored(saved / f"{name}-sharded-named", name, "named"), name, saved / f"{name}-sharded.expected")
+    assert_goes_on(
+        restored(Run, saved / f"{name}-sharded-named", name, "named"), name, saved / f"{name}-sharded.expected"
+    )
 
 
 @on_ranks(2)
 def test_what_two_ranks_saved_goes_on(saved):
     for name in SHARDED:
-        run = restored(saved / f"{name}-sharded-named", name, "named", sharded=True)
+        run = restored(Run, saved / f"{name}-sharded-named", name, "named", sharded=True)
         assert_goes_on(run, name, saved / f"{name}-sharded.expected")
 
 
