@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-import re
 import sys
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from halfstep.ops.errors import warn_once
+from halfstep.ops.offload.host_memory import require_host_memory
+
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
+_PAGEABLE = "_halfstep_pageable"  # marks a storage that the system would not pin
 
 
 class _Pages(mmap.mmap):
@@ -28,7 +30,10 @@ class _Pages(mmap.mmap):
 
 
 def host_copy(tensor: Tensor, device: torch.device, order: tuple[int, ...] | None = None) -> Tensor:
-    """A copy for `device` to work on, contiguous in this order of dimensions. Raises MemoryError."""
+    """A copy for `device` to work on, contiguous in this order of dimensions. Raises MemoryError.
+
+    It is pinned as far as the system allows, which on Windows is half of its memory.
+    """
     order = order or tuple(range(tensor.dim()))
     with torch.inference_mode(False), torch.no_grad():
         flat = _empty(tensor.nbytes, device).view(tensor.dtype)
@@ -37,14 +42,15 @@ def host_copy(tensor: Tensor, device: torch.device, order: tuple[int, ...] | Non
 
 
 def is_on_host_for(tensor: Tensor, device: torch.device) -> bool:
-    return tensor.is_cpu and (device.type != "cuda" or tensor.is_pinned())
+    """Whether it is where `host_copy` would put it."""
+    if not tensor.is_cpu:
+        return False
+    return device.type != "cuda" or tensor.is_pinned() or hasattr(tensor.untyped_storage(), _PAGEABLE)
 
 
 def _empty(size: int, device: torch.device) -> Tensor:
-    # Pinning touches every page, and Linux would then kill the process instead of refusing.
-    if size > (available := _available_bytes()):
-        raise MemoryError(f"only {available / 1e9:.2f} GB more are available")
-    if device.type != "cuda":
+    require_host_memory(size)
+    if device.type != "cuda" or not size:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
     try:
         pages = _Pages(-1, size)
@@ -52,15 +58,12 @@ def _empty(size: int, device: torch.device) -> Tensor:
         raise MemoryError(f"the system refused {size:,} more bytes: {error.strerror}") from None
     tensor = torch.frombuffer(pages, dtype=torch.uint8)
     with torch.cuda.device(device):
-        if status := int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), size, _PORTABLE)):
-            with contextlib.suppress(RuntimeError):  # CUDA reports the failure once more, at the next launch
-                torch.ones(1, device=device)
-            raise MemoryError(f"CUDA could not pin {size:,} more bytes (error {status})")
-    pages.pinned = tensor.data_ptr(), device
+        refused = int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), size, _PORTABLE))
+    if not refused:
+        pages.pinned = tensor.data_ptr(), device
+        return tensor
+    with contextlib.suppress(RuntimeError):  # CUDA reports the failure once more, at the next launch
+        torch.ones(1, device=device)
+    warn_once("The system pins no more memory, so the rest is pageable. Its copies to and from the GPU are slower.")
+    setattr(tensor.untyped_storage(), _PAGEABLE, True)
     return tensor
-
-
-def _available_bytes() -> float:
-    info = Path("/proc/meminfo")
-    found = re.search(r"MemAvailable:\s*(\d+) kB", info.read_text()) if info.exists() else None
-    return 1024 * int(found[1]) if found else float("inf")

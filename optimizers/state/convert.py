@@ -59,6 +59,11 @@ def converted(
     state["step"].fill_(count)
     for key in (key for form in alike for key in form.keys):
         _copy_unless_kept(state[key], saved[key], state[key] if key in storage.replicated_keys else param)
+    for key in storage.row_keys:
+        if key in saved and not without_moments:
+            _copy_unless_kept(state[key], _checked(saved, key, state[key].shape), param)
+        else:
+            state[key].zero_()
     values = {form.key: _read_saved(saved, source, param) for form, source in sources.items() if form not in alike}
     overwrite_moments(state, storage, values, param)
     if storage.weight.key and state[storage.weight.key] is not saved.get(storage.weight.key):

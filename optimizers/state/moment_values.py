@@ -37,7 +37,7 @@ def read_moment(state: Mapping[str, Any], form: MomentFormat, param: Tensor) -> 
 
 def exported_moments(state: Mapping[str, Any], rule: Rule, storage: Storage, param: Tensor) -> State:
     """Copies, sharded as the parameter is. Rows and columns are expanded, unless the rule always has them."""
-    exported: State = {}
+    exported: State = {key: state[key].clone() for key in storage.row_keys}
     for form in storage.moments:
         if isinstance(form, FactoredMoment) and rule.factoring and rule.factoring.everywhere:
             exported.update({key: state[key].clone() for key in form.keys})

@@ -50,7 +50,7 @@ def reset(store: StateStore) -> None:
         if store.has_state(member.param):
             state, storage = store.settle(member)
             seeds.refresh(member.group, member.param)
-            for key in {"step", *(key for form in storage.moments for key in form.keys)}:
+            for key in {"step", *storage.row_keys, *(key for form in storage.moments for key in form.keys)}:
                 state[key].zero_()
             store.code_versions.note(state, storage)
 
@@ -63,6 +63,8 @@ def average_over(store: StateStore, group: dist.ProcessGroup | None) -> None:
         state, storage = store.settle(member)
         means = {f.key: sum_over(read_moment(state, f, member.param).div_(ranks), group) for f in storage.moments}
         write_moments(state, storage, means, member.param)
+        for rows in (local_part(state[key]) for key in storage.row_keys):
+            rows.copy_(sum_over(rows / ranks, group))
         store.code_versions.note(state, storage)
 
 

@@ -45,10 +45,7 @@ class Recipe:
     @classmethod
     def of(cls, rule: Rule, group: Group) -> Recipe:
         moments = moments_name(group["moments"])
-        if group.get("second_moment", "full") != "full" and not rule.factoring:
-            raise ConfigError(
-                f"second_moment={group['second_moment']!r} is for the Adams. This group's rule has no such choice."
-            )
+        rule = rule.with_second_moment(group.get("second_moment", "full"))
         if moments in ("int8", "int4"):
             _warn_of_absolute_codes(rule)
         return cls(
@@ -64,6 +61,8 @@ class Recipe:
     def storage_for(self, param: Tensor, gradient: MomentFormat | None = None) -> Storage:
         """The format of the `gradient` has no bearing on the state. By default it is the weight's dtype."""
         gradient = gradient or plain_gradient(param.dtype)
+        if self.rule.row_state and _cuts_rows(param):
+            raise ConfigError("State for each row needs parameters that are sharded along their first dimension only.")
         factored = self.rule.factoring and _factored_format(self.rule.factoring, param)
         return _storage(self, gradient, param.dtype, param.device.type == "xla", can_scale(param), factored)
 
@@ -136,7 +135,7 @@ def _storage(
         if moment.relative_to and formats[moment.name].bits <= 8:
             divisor, position = formats[moment.relative_to], list(formats).index(moment.relative_to)
             formats[moment.name] = RelativeMoment.instead_of(formats[moment.name], divisor, position)
-    return Storage(gradient, weight, tuple(formats.values()), average)
+    return Storage(gradient, weight, tuple(formats.values()), average, recipe.rule.row_state)
 
 
 def _moment_format(moment: Moment, option: str, scalable: bool, stochastic: bool) -> MomentFormat:

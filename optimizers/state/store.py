@@ -231,6 +231,10 @@ class StateStore:
             self.stagings[device] = Staging(device, int(self.staging_mb * 10**6))
         return self.stagings[device]
 
+    def wait_for_copies(self) -> None:
+        for staging in self.stagings.values():
+            staging.wait()
+
     @contextlib.contextmanager
     def explaining_host_memory(self) -> Iterator[None]:
         try:

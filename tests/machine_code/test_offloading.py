@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 
 import halfstep
 import virtual_gpu
-from halfstep.ops.offload import pinned, staging
+from halfstep.ops.offload import host_memory, staging
 from halfstep.optimizers.gradients import hooks
 from marks import ON_GPU
 from reference import noise, params_of
@@ -246,17 +246,28 @@ def test_pinned_memory_is_exact_and_is_given_back(virtual):
 
 
 @pytest.mark.virtual_gpu
-@pytest.mark.parametrize("lacking", ["pinning", "memory"])
-def test_a_lack_of_host_memory_is_explained_and_loses_nothing(lacking, virtual, monkeypatch):
+def test_a_lack_of_host_memory_is_explained_and_loses_nothing(virtual, monkeypatch):
     ours, theirs = (build(virtual, **INT8, **options) for options in (SMALL_BUFFER, {}))
     backward(ours, 1), backward(theirs, 1)
-    with monkeypatch.context() as patch, virtual_gpu.pinning_limit(150_000):
-        if lacking == "memory":
-            patch.setattr(pinned, "_available_bytes", lambda: 1000)
-        with pytest.raises(MemoryError, match=r"needs 0.000\d+ GB.*(pin|available).*'int4'"):
+    with monkeypatch.context() as patch:
+        patch.setattr(host_memory, "available_host_bytes", lambda: 1000)
+        with pytest.raises(MemoryError, match=r"needs 0.000\d+ GB.*available.*'int4'"):
             ours.step()
     ours.step(), theirs.step()
     assert_same(ours, theirs)
+
+
+@pytest.mark.virtual_gpu
+@pytest.mark.filterwarnings("ignore:The system pins no more")
+def test_beyond_what_the_system_pins_the_state_is_pageable_and_stays_in_place(virtual):
+    gc.collect()
+    with virtual_gpu.pinning_limit(virtual_gpu.pinned_bytes() + 150_000):
+        ours = train(build(virtual, **INT8, **SMALL_BUFFER), [1])
+        on_host = [t for entry in ours.state.values() for t in entry.values() if t.is_cpu]
+        assert {tensor.is_pinned() for tensor in on_host} == {True, False}
+        train(ours, [2]).prepare()
+    assert {id(t) for entry in ours.state.values() for t in entry.values()} >= set(map(id, on_host))
+    assert_same(ours, train(build(virtual, **INT8), [1, 2]))
 
 
 def test_a_buffer_that_is_too_small_says_what_would_do(gpu):
