@@ -157,7 +157,7 @@ struct PrepareArgs {
   i64 noise_salt;
   i64 first_group;
   i64 group_count;
-  double hyper[kHyperWords];  // per group: lr as a Scalar, the average's decay, and the rule's other numbers
+  double hyper[kHyperWords];  // per group: lr as a Scalar, the average's two words, and the rule's numbers
 };
 
 struct UpdateArgs {

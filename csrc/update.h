@@ -66,15 +66,18 @@ HS_INLINE void prepare_entry(const PrepareArgs& args, i64 entry, double square_s
     return;
   }
   constexpr int kOthers = sizeof(Hyper) / 8 - 1, kLrWords = sizeof(Scalar) / 8;
-  const i64 first = group * (kLrWords + 1 + kOthers);
+  constexpr int kAverageWords = 2;  // its decay, and whether that warms up
+  const i64 first = group * (kLrWords + kAverageWords + kOthers);
   double values[1 + kOthers];
   values[0] = Scalar{args.hyper[first], bit_cast<const float*>(args.hyper[first + 1]),
                      bit_cast<const double*>(args.hyper[first + 2])}
                   .get();
-  for_each_index<kOthers>([&](auto n) { values[1 + n.value] = args.hyper[first + kLrWords + 1 + n.value]; });
+  for_each_index<kOthers>(
+      [&](auto n) { values[1 + n.value] = args.hyper[first + kLrWords + kAverageWords + n.value]; });
   const i64 step = *row.step += args.counts;
-  const double factor = args.factor ? args.factor[slot * args.per_slot] : 1,
-               decay = args.hyper[first + kLrWords];
+  const double factor = args.factor ? args.factor[slot * args.per_slot] : 1;
+  double decay = args.hyper[first + kLrWords];
+  if (args.hyper[first + kLrWords + 1] != 0) decay = warming_decay(decay, step);
   *prepared = {Rule(read<Hyper>(values), step),
                noise_key(row.noise_seed + args.noise_salt, step),
                float(factor),

@@ -14,6 +14,7 @@ from halfstep.ops.formats.rounding import narrow, uniform, widen
 # Distributed checkpoints load only if both formats have one key, so the dtype tells them apart where it can.
 KEY, WIDE_OFFSET_KEY = "ema_offset", "ema_wide_offset"
 _UNIT = 64
+Decay = float | Tensor
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class AverageFormat:
         average = average.to(self.dtype)
         return torch.where(average == 0, -average.abs(), average)
 
-    def follow(self, stored: Tensor, before: Tensor, after: Tensor, decay: float, dither: Tensor) -> Tensor:
+    def follow(self, stored: Tensor, before: Tensor, after: Tensor, decay: Decay, dither: Tensor) -> Tensor:
         old = self.decode(before, stored)
         gap, size = after - old, old.abs()
         # Between 0.625 and 1.25 of the gap to the next value, so the sum rounds to that value.
@@ -65,10 +66,10 @@ class OffsetAverage(AverageFormat):
     def encode(self, weight: Tensor, average: Tensor) -> Tensor:
         return self._narrowed(_UNIT * (average - weight), 1, None)
 
-    def follow(self, stored: Tensor, before: Tensor, after: Tensor, decay: float, dither: Tensor) -> Tensor:
+    def follow(self, stored: Tensor, before: Tensor, after: Tensor, decay: Decay, dither: Tensor) -> Tensor:
         return self._narrowed(widen(stored) - _UNIT * (after - before), decay, dither)
 
-    def _narrowed(self, offset: Tensor, decay: float, dither: Tensor | None) -> Tensor:
+    def _narrowed(self, offset: Tensor, decay: Decay, dither: Tensor | None) -> Tensor:
         largest = torch.finfo(self.dtype).max
         offset = (torch.where(offset.abs() < torch.inf, offset, 0) * decay).clamp(-largest, largest)
         return narrow(offset, self.dtype, dither)
@@ -92,3 +93,8 @@ def with_released_offset(state: Mapping[str, Any]) -> Mapping[str, Any]:
     if getattr(state.get(KEY), "dtype", None) != torch.float64:
         return state
     return {WIDE_OFFSET_KEY if key == KEY else key: value for key, value in state.items()}
+
+
+def warming_decay(decay: float, count: Tensor) -> Tensor:
+    """The decay of a parameter's update number `count` under `ema_warmup`. `count` is in a float dtype."""
+    return torch.where(count > 1, (count / (9 + count)).clamp(max=decay), 0)

@@ -126,7 +126,7 @@ def check_update(runtime: Runtime, rule: Rule, storage: Storage, group: Mapping[
 
 def _hyper(rule: Rule, group: Mapping[str, Any], flags: bool) -> Hyper:
     """No zeros and no two alike, so that neither a wrong term nor a swap can hide."""
-    values = {"lr": 0.25, **_HYPERPARAMETERS}
+    values = {"lr": 0.25, "ema_warmup": float(flags), **_HYPERPARAMETERS}
     for position, name in enumerate(rule.hyperparameters):
         given = group.get(name)
         if isinstance(given, bool):

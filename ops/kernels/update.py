@@ -255,7 +255,7 @@ class KernelUpdate:
             )
 
     def _prepare_rule(self, args: abi.PrepareArgs, batch: _Batch, groups: set[int], hypers: Sequence[Hyper]) -> None:
-        names = ("ema_decay", *batch.rule.hyperparameters)
+        names = ("ema_decay", "ema_warmup", *batch.rule.hyperparameters)
         words = ctypes.sizeof(abi.Scalar) // 8 + len(names)
         per_launch = abi.HYPER_WORDS // words
         kernel = self._runtime.kernel(batch.program, "prepare")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.ops.formats.average import warming_decay
 from halfstep.ops.formats.factored import FactoredMoment
 from halfstep.ops.formats.gradients import CodedGradient
 from halfstep.ops.formats.moments import MomentFormat, RelativeMoment, ScaledMoment, blocks_in
@@ -203,6 +204,8 @@ class _TensorStep:
             weight, extra = form.encode(value + delta, dither)
         if average:
             after, stored, decay = form.decode(weight, extra), self._read(piece, average.key), self.hyper.ema_decay
+            if self.hyper.ema_warmup:
+                decay = warming_decay(decay, self.count.to(scalar_dtype(weight.device)))
             self._write(piece, average.key, average.follow(stored, value, after, decay, noise.bits(True)))
         piece.write(self.weight, weight, self.skipped)
         self._write(extra_piece, form.key, extra)

@@ -138,7 +138,7 @@ ONE_PASS = (point, prepare, update)
 
 def accumulate(selection: Selection, sources: Mapping[int, Tensor], noise_salt: int) -> Step:
     """Adding to gradient buffers, ready to run `ONE_PASS`. It takes no hyperparameter, and counts no step."""
-    unused = [Hyper(lr=0.0, ema_decay=0.0)] * len(selection.plan.group_sizes)
+    unused = [Hyper(lr=0.0, ema_decay=0.0, ema_warmup=0.0)] * len(selection.plan.group_sizes)
     return Step(selection, sources, unused, counts=0, noise_salt=noise_salt)
 
 

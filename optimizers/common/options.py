@@ -98,6 +98,7 @@ def hyper_of(group: Group, rule: Rule) -> Hyper:
     values["ema_decay"] = (
         parse_in_range("ema_decay", group["ema_decay"], limit=1) if keeps_average(group, rule) else 0.0
     )
+    values["ema_warmup"] = float(parse_flag("ema_warmup", group.get("ema_warmup", False)))  # old pickles lack it
     second = rule.second.hyperparameters if isinstance(rule, TwoStageRule) else ()
     for name in rule.hyperparameters + second:
         if name in group and name in _BETA_POSITIONS:

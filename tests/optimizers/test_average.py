@@ -33,6 +33,24 @@ def follow(optimizer, seeds, decay, average):
     return average
 
 
+@pytest.mark.parametrize("storage", ["fp32", "offset"])
+def test_the_decay_warms_up_with_each_parameters_own_count(storage, backend):
+    params = [backend.param(noise((9, 131), seed), torch.float32) for seed in range(2)]
+    groups = [{"params": params, "ema_warmup": True}]
+    optimizer = halfstep.SGD(groups, lr=0.1, ema_decay=0.3, ema_storage=storage, backend=backend.option)
+    decays = [0, 2 / 11, 3 / 12, 0.3, 0.3]
+    expected = [param.detach().double() for param in params]
+    for step in range(5):
+        active = params[: 1 + (step >= 2)]  # the second one starts late
+        for param in active:
+            param.grad = noise((9, 131), step + 2).to(param)
+        optimizer.step()
+        for index, param in enumerate(active):
+            expected[index] = torch.lerp(param.detach().double(), expected[index], decays[step - 2 * index])
+            error = optimizer.full_precision(param, averaged=True) - expected[index]
+            assert error.abs().max() < {"fp32": 2e-6, "offset": 3e-4}[storage]
+
+
 def assert_close(optimizer, average, start):
     assert (values(optimizer, True) - average).norm() < 0.01 * (average - start).norm()
 
