@@ -122,6 +122,24 @@ def test_modules_are_converted_and_batch_norms_known():
     assert list(map(compat.is_batch_norm, model)) == [False, True, False]
 
 
+def test_a_models_conversions_can_be_replaced():
+    model = nn.Linear(1, 1)
+    compat.replace_conversion(model, lambda original, convert, recurse: original(torch.Tensor.double, recurse))
+    assert nn.Sequential(model).half()[0].weight.dtype == torch.float64
+
+
+def test_hooks_wrappers_and_collectives_are_what_streaming_needs():
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: None)
+
+    leaf = torch.ones(2, 3, requires_grad=True)
+    assert not compat.has_accumulation_hooks(leaf)
+    leaf.register_post_accumulate_grad_hook(print)
+    assert compat.has_accumulation_hooks(leaf) and compat.wrapper_tensor(Hollow, leaf).shape == (2, 3)
+    assert compat.default_reduce_scatter().allocate((2,), dtype=torch.int8, device="cpu").shape == (2,)
+    assert compat.finished_work([leaf]).wait()
+
+
 def test_the_cpus_products_can_be_asked_about():
     assert hasattr(torch.cpu, "_is_avx512_bf16_supported") and hasattr(torch.cpu, "_is_amx_fp16_supported")
     assert compat.cpu_multiplies(torch.float32)

@@ -25,6 +25,12 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
         return tensor.zero_()
 
 
+def return_freed_memory() -> None:
+    """glibc keeps freed memory until it is asked to return it to the system. Other C libraries have no such call."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def _prefer_huge_pages(tensor: Tensor) -> None:
     """A step streams through all its state, and with small pages it misses the TLB at every 4 KiB."""
     skipped = -tensor.data_ptr() % mmap.PAGESIZE

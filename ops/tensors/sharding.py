@@ -50,8 +50,11 @@ def local_gradients(grads: list[Tensor], params: list[Tensor]) -> list[Tensor]:
 
 def whole(tensor: Any) -> Tensor:
     """A plain tensor of the same value. A DTensor, or the result of a collective under way, has no address."""
+    if is_sharded(tensor) and tensor.device_mesh.size() == 1:
+        return local_part(tensor)
     if is_sharded(tensor):
-        tensor = _on_its_mesh(tensor).full_tensor()
+        # The whole of an offloaded tensor stays on the host too, or a model's would fill the GPU.
+        tensor = _on_its_mesh(tensor).full_tensor().to(local_part(tensor).device)
     return tensor.wait() if hasattr(tensor, "wait") else tensor
 
 
@@ -97,9 +100,17 @@ def placed_like(tensor: Any, model: Any) -> Tensor:
         if is_sharded(model) and tensor.device_mesh == model.device_mesh:
             return _on_its_mesh(tensor).redistribute(placements=model.placements)
         return placed_like(whole(tensor), model)
-    from torch.distributed.tensor import distribute_tensor
+    from torch.distributed.tensor import Shard, distribute_tensor
 
-    return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+    mesh, placement = model.device_mesh, model.placements[0]
+    if mesh.device_type != "cpu" and local_part(model).is_cpu and mesh.ndim == 1 and type(placement) is Shard:
+        # The model is offloaded, and `distribute_tensor` would send the whole tensor through the GPU.
+        length = tensor.shape[placement.dim]
+        rows = -(-length // mesh.size())
+        first = min(rows * mesh.get_local_rank(), length)
+        own = tensor.detach().narrow(placement.dim, first, min(rows, length - first))
+        return as_part_of(own.to("cpu", copy=True, memory_format=torch.contiguous_format), model, tensor.shape)
+    return distribute_tensor(tensor, mesh, model.placements, src_data_rank=None)
 
 
 def as_part_of(local: Tensor, model: Any, shape: Sequence[int]) -> Tensor:

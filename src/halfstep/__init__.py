@@ -12,6 +12,7 @@ from halfstep.integrations.groups import parameter_groups
 from halfstep.integrations.planning import plan_memory
 from halfstep.integrations.saving.pretrained import save_pretrained
 from halfstep.integrations.saving.widening import in_full_precision
+from halfstep.integrations.streaming import stream_weights
 from halfstep.integrations.wrappers import unwrap_optimizer
 from halfstep.ops.errors import KernelError
 from halfstep.ops.rule import Moment, Rule
@@ -89,6 +90,7 @@ __all__ = [
     "register_task",
     "save_pretrained",
     "scale_tensors",
+    "stream_weights",
     "unflatten",
     "unwrap_optimizer",
 ]

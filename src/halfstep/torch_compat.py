@@ -109,6 +109,35 @@ def convert_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> No
     model._apply(convert)
 
 
+def replace_conversion(model: nn.Module, conversion: Callable[..., nn.Module]) -> None:
+    """`to`, `cuda` and the like then call `conversion(original, convert, recurse)`, for this model alone."""
+    original = model._apply
+    vars(model)["_apply"] = lambda fn, recurse=True: conversion(original, fn, recurse)
+
+
+def has_accumulation_hooks(param: Tensor) -> bool:
+    return bool(param._post_accumulate_grad_hooks)
+
+
+def wrapper_tensor(cls: type[Tensor], like: Tensor) -> Any:
+    """A tensor of a subclass with `__torch_dispatch__`, which has the shape of `like` and no memory."""
+    return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=like.device)
+
+
+def default_reduce_scatter() -> Any:
+    """The collective that FSDP2 uses unless `set_custom_reduce_scatter` gives it another."""
+    from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
+
+    return DefaultReduceScatter()
+
+
+def finished_work(result: Any) -> Any:
+    """What a process group that is written in Python returns for a collective that is over."""
+    future: Any = torch.futures.Future()
+    future.set_result(result)
+    return torch._C._distributed_c10d._create_work_from_future(future)
+
+
 def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 

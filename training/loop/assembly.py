@@ -51,7 +51,8 @@ def assemble(config: RunConfig, checkpoint: Path, swept_keys: list[str]) -> Asse
     with ranks.failing_together():
         device = choose_device(config.common)
         precision = Precision(config.precision, device)
-        strategy = build_strategy(config.comm, config.optimizer.get("gradients"))
+        streams = config.common.stream_weights and device.type == "cuda"
+        strategy = build_strategy(config.comm, config.optimizer.get("gradients"), streams)
         if strategy.ranks_differ and config.checkpoint.sharded:
             raise ConfigError("Under comm=bmuf each rank has its own weights, so checkpoint.sharded must be false.")
         # The same seed gives every rank the same first weights.
@@ -97,7 +98,7 @@ def describe(run: Assembly) -> None:
     log.info("%s parameters on %s: %s", f"{size:,}", describe_device(run.device), details)
     for line in updater.describe():
         log.info("%s", line)
-    spread = f" on {ranks.count()} ranks, comm={config.comm['_name']}" if ranks.is_distributed() else ""
+    spread = f" on {ranks.count()} ranks, comm={config.comm['_name']}" if ranks.count() > 1 else ""
     log.info(
         "%s training samples, %d per update%s", f"{len(run.batches.train_samples):,}", global_batch(config), spread
     )

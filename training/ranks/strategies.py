@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +15,9 @@ from halfstep.comm.ddp import register_16bit_hook
 from halfstep.comm.flat import flat_collective
 from halfstep.comm.reducer import GradReducer
 from halfstep.errors import ConfigError, describe_unknown
+from halfstep.integrations.streaming.setup import stream_layers
+from halfstep.integrations.streaming.units import units_of
+from halfstep.ops.tensors.memory import return_freed_memory
 from halfstep.optimizers import FusedOptimizer, Muon
 from halfstep.optimizers.common.options import FLOAT_NAMES
 from halfstep.registry import Config, Registry
@@ -114,8 +114,12 @@ class Strategy:
         pass
 
 
-def build_strategy(config: dict[str, Any], gradients: str | None) -> Strategy:
+def build_strategy(config: dict[str, Any], gradients: str | None, streams: bool = False) -> Strategy:
     entry, resolved = STRATEGIES.resolve(config)
+    if streams:
+        if ranks.count() > 1 and entry.name != "fsdp":
+            raise ConfigError(f"common.stream_weights shards the model, so use comm=fsdp, not comm={entry.name}.")
+        return StreamingStrategy(**resolved.keywords())
     strategy: Strategy = entry.cls(**resolved.keywords())
     if strategy.reduces_grad and gradients in FREES_GRAD:
         if ranks.count() > 1:
@@ -184,22 +188,33 @@ class FSDPStrategy(Strategy):
         assert torch.distributed.group.WORLD is not None
         mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, device.type)
         policy = MixedPrecisionPolicy(reduce_dtype=self.options["dtype"])
-        units = dict.fromkeys([*_fp32_islands(model), *layers, model])
-        self._units: list[Any] = [fully_shard(unit, mesh=mesh, mp_policy=policy) for unit in _inner_first(model, units)]
+        with ranks.failing_together():
+            units = units_of(model, layers)
+        self._units: list[Any] = [fully_shard(unit, mesh=mesh, mp_policy=policy) for unit in units]
 
     def wrap(self, model: nn.Module, device: torch.device) -> nn.Module:
         if device.type == "cpu":
             # Gathered layers come and go, and the holes that they leave in the heap would outweigh the shards.
             for unit in self._units:
-                unit.register_forward_hook(lambda *_: _return_freed_memory())
+                unit.register_forward_hook(lambda *_: return_freed_memory())
                 for param in [param for param in unit.parameters() if param.requires_grad][:1]:
-                    param.register_post_accumulate_grad_hook(lambda _: _return_freed_memory())
+                    param.register_post_accumulate_grad_hook(lambda _: return_freed_memory())
         return model
 
     def after_validation(self) -> None:
         # With no backward pass to do it, the outermost unit would stay gathered.
         for unit in self._units:
             unit.reshard()
+
+
+class StreamingStrategy(Strategy):
+    """`common.stream_weights`: shards as comm=fsdp does, in one process too, and keeps the shards on the host."""
+
+    shards = True
+    allows_wide_grad = False
+
+    def shard(self, model: nn.Module, layers: list[nn.Module], device: torch.device) -> None:
+        stream_layers(model, layers, self.options.get("dtype"))
 
 
 @STRATEGIES.register("bmuf", BMUFConfig)
@@ -219,35 +234,3 @@ class BMUFStrategy(Strategy):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._bmuf.load_state_dict(state_dict)
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps freed memory until it is asked to return it to the system. Other C libraries have no such call."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
-def _fp32_islands(model: nn.Module) -> list[nn.Module]:
-    """The modules that stay in fp32 in a 16-bit model. FSDP wants one dtype in a unit, so each is its own."""
-    if not any(param.itemsize < 4 for param in model.parameters() if param.requires_grad):
-        return []
-    islands = []
-    for prefix, module in model.named_modules():
-        wide = [n for n, p in module.named_parameters(prefix, recurse=False) if p.requires_grad and p.itemsize >= 4]
-        if not wide:
-            continue
-        # A unit is gathered when it is called, which a ParameterList never is.
-        is_called = not isinstance(module, (nn.ParameterList, nn.ParameterDict))
-        if not is_called or any(p.requires_grad and p.itemsize < 4 for p in module.parameters()):
-            message = (
-                f"comm=fsdp cannot keep {wide[0]} in fp32, because it does not belong to a module that is all fp32. "
-                "Keep the whole module in fp32, or give the parameter a module of its own."
-            )
-            raise ranks.on_every_rank(ConfigError(message))
-        islands.append(module)
-    return islands
-
-
-def _inner_first(model: nn.Module, units: Iterable[nn.Module]) -> list[nn.Module]:
-    depths = {module: name.count(".") + bool(name) for name, module in model.named_modules()}
-    return sorted(units, key=lambda unit: -depths[unit])

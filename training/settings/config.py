@@ -27,6 +27,7 @@ class CommonConfig:
     tensorboard: bool = key(False, "Also logs to `tensorboard/` in the run directory. Needs the `tensorboard` extra")
     compile: bool = key(False, "Runs the model through `torch.compile`")
     checkpoint_activations: bool = key(False, "Saves memory by computing each layer again during the backward pass")
+    stream_weights: bool = key(False, "Keeps the weights in host memory, and brings one layer at a time to the GPU")
 
     def __post_init__(self) -> None:
         check_ranges("common", self)
