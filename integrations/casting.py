@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from halfstep.errors import ConfigError, describe_unknown
+from halfstep.integrations.kept_in_fp32 import kept_in_fp32
+from halfstep.integrations.layer_inputs import STRICT_LAYERS, cast_inputs_of
 from halfstep.integrations.wrappers import matching_parameters, plain_model
 from halfstep.optimizers.common.options import FLOAT_NAMES
 from halfstep.optimizers.state import low_bits
@@ -32,14 +35,40 @@ def cast_model(
     are in host memory until a halfstep optimizer trains them. `free_low_bits` frees them, and `keep_low_bits=False`
     keeps none.
 
-    Batch norms are kept in fp32, and so is what `keep_fp32` names, such as `"*.router"`. Other buffers and quantized
-    weights are left as they are.
+    These stay in fp32: batch norms, what the model's own `from_pretrained` keeps there, small frozen vectors such as
+    frequencies, and what `keep_fp32` names, such as `"*.router"`. Other buffers and quantized weights stay as they are.
     """
-    target = FLOAT_NAMES.get(dtype) if isinstance(dtype, str) else dtype
-    if target not in _FLOATS[:3]:
-        raise ConfigError(describe_unknown("dtype", dtype, FLOAT_NAMES))
     plain = plain_model(model)
-    dtypes = _new_dtypes(plain, target, matching_parameters(plain, keep_fp32, "keep_fp32"))
+    apply_cast(model, plan_cast(plain, dtype, matching_parameters(plain, keep_fp32, "keep_fp32")), keep_low_bits)
+    return model
+
+
+@dataclass(frozen=True)
+class Cast:
+    dtypes: dict[int, torch.dtype]  # by the id of each tensor that must change
+    keeps_constants: bool = False  # whose fp32 values will widen whatever is computed from them
+
+    def dtype_of(self, tensor: Tensor) -> torch.dtype:
+        return self.dtypes.get(id(tensor), tensor.dtype)
+
+
+def parse_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    target = FLOAT_NAMES.get(dtype) if isinstance(dtype, str) else dtype
+    if target is None or target not in _FLOATS[:3]:
+        raise ConfigError(describe_unknown("dtype", dtype, FLOAT_NAMES))
+    return target
+
+
+def plan_cast(model: nn.Module, dtype: torch.dtype | str, named: set[int]) -> Cast:
+    """Decides each tensor's dtype, and changes nothing. `named` has the ids of more parameters to keep in fp32."""
+    target = parse_dtype(dtype)
+    pinned, constants = (set(), set()) if target == torch.float32 else kept_in_fp32(model, target)
+    return Cast(_new_dtypes(model, target, named | pinned | constants), keeps_constants=bool(constants))
+
+
+def apply_cast(model: nn.Module, cast: Cast, keep_low_bits: bool) -> None:
+    plain = plain_model(model)
+    dtypes = dict(cast.dtypes)
     if dtypes and any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise ConfigError(
             "DistributedDataParallel stops averaging the gradients of a parameter whose dtype changes. "
@@ -62,7 +91,15 @@ def cast_model(
 
     convert_tensors(plain, convert)
     low_bits.keep(plain, dropped)
-    return model
+    if cast.keeps_constants:
+        for layer in plain.modules():
+            if isinstance(layer, STRICT_LAYERS) and has_float_weights(layer):
+                cast_inputs_of(layer)
+
+
+def has_float_weights(layer: nn.Module) -> bool:
+    params = list(layer.parameters())
+    return bool(params) and all(map(is_plain_float, params))
 
 
 def is_plain_float(tensor: Tensor) -> bool:

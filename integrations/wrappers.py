@@ -43,9 +43,6 @@ def unwrap_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
-plain_optimizer = unwrap_optimizer  # its released name
-
-
 def holds_low_bits(optimizer: Any) -> bool:
     return hasattr(type(optimizer), "set_full_precision")
 

@@ -8,27 +8,28 @@ from typing import Any, TypeVar
 import torch
 from transformers import Trainer
 
-from halfstep.errors import ConfigError
 from halfstep.integrations.hugging_face import checks
-from halfstep.integrations.hugging_face.averaging import EvaluatesAverage
 from halfstep.integrations.hugging_face.building import BuildsOptimizer
-from halfstep.integrations.hugging_face.casting import CastsModels, cast_job
+from halfstep.integrations.hugging_face.casting import CastsModels, cast_job, plan_model_cast
 from halfstep.integrations.hugging_face.checkpoints import CompleteCheckpoints
+from halfstep.integrations.hugging_face.evaluating import Evaluates
+from halfstep.integrations.hugging_face.rules import choose_optimizer
 from halfstep.integrations.hugging_face.saving import FullPrecisionFiles
 from halfstep.integrations.hugging_face.setup import Setup
 from halfstep.integrations.hugging_face.stepping import FusedStep, StepCallback
-from halfstep.optimizers import OPTIMIZERS, FusedOptimizer
+from halfstep.optimizers import FusedOptimizer
+from halfstep.optimizers.common.options import parse_flag
 
 __all__ = ["use_halfstep"]
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
-_MIXINS = (CastsModels, BuildsOptimizer, FusedStep, EvaluatesAverage, FullPrecisionFiles, CompleteCheckpoints)
+_MIXINS = (CastsModels, BuildsOptimizer, FusedStep, Evaluates, FullPrecisionFiles, CompleteCheckpoints)
 
 
 def use_halfstep(
     trainer: AnyTrainer,
-    optimizer: str | type[FusedOptimizer] = "adamw",
+    optimizer: str | type[FusedOptimizer] | None = None,
     *,
     dtype: torch.dtype | str | None = None,
     keep_fp32: str | Iterable[str] = (),
@@ -39,30 +40,29 @@ def use_halfstep(
 ) -> AnyTrainer:
     """Changes the trainer in place, and returns it.
 
-    The lr, betas, eps, weight decay, clip norm and seed come from its `TrainingArguments`. `options`, such as
-    `moments`, go to the optimizer, and `groups` gives some parameters their own: `{"*.embed_tokens": {"lr": 1e-5}}`.
+    The lr, betas, eps, weight decay, clip norm and seed come from its `TrainingArguments`. So do the rule and the
+    format of its moments, unless `optimizer` names another rule. `options`, such as `moments`, go to the optimizer,
+    and `groups` gives some parameters their own: `{"*.embed_tokens": {"lr": 1e-5}}`.
 
     A `dtype` casts the trainer's models with `cast_model`, except for what `keep_fp32` names. `save_model()` then
     writes fp32 weights, unless `save_full_precision` is off. With `averaged` and `ema_decay`, the trainer evaluates,
     predicts and saves with the moving average.
     """
-    cls = OPTIMIZERS.entry_for(optimizer).cls if isinstance(optimizer, str) else optimizer
-    if not (isinstance(cls, type) and issubclass(cls, FusedOptimizer)):
-        raise ConfigError(f"use_halfstep takes the name or the class of a fused optimizer, not {optimizer!r}.")
     checks.check_trainer(trainer, _MIXINS)
     setup = Setup(
         trainer_class=type(trainer),
-        optimizer_class=cls,
+        choice=choose_optimizer(optimizer, trainer.args),
         options=options,
         groups={} if groups is None else groups,
         dtype=dtype,
-        keep_fp32=(keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32 or ()),
-        averaged=averaged,
-        save_full_precision=save_full_precision,
+        keep_fp32=checks.parse_patterns("keep_fp32", keep_fp32),
+        averaged=parse_flag("averaged", averaged),
+        save_full_precision=parse_flag("save_full_precision", save_full_precision),
     )
     checks.check_options(trainer, setup)
-    checks.check_arguments(trainer, setup)
-    cast_job(trainer, trainer.model, setup)
+    cast = plan_model_cast(trainer, trainer.model, setup)
+    checks.check_arguments(trainer, setup, cast)
+    cast_job(trainer, trainer.model, setup, cast)
     # In front of the subclass, whose own methods still run through `super()`.
     trainer.__class__ = type(type(trainer).__name__, (*_MIXINS, type(trainer)), {})
     vars(trainer)["halfstep_setup"] = setup

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 from transformers import Trainer
 from transformers.training_args import OptimizerNames
 
 from halfstep.errors import ConfigError
+from halfstep.integrations.casting import Cast
 from halfstep.integrations.hugging_face import checks, replicas
 from halfstep.integrations.hugging_face.parameters import Parameters
 from halfstep.integrations.hugging_face.setup import Setup
 from halfstep.integrations.temporary import temporarily
 from halfstep.integrations.wrappers import unwrap_optimizer
-from halfstep.optimizers import FusedOptimizer, Muon
+from halfstep.optimizers import Adafactor, FusedOptimizer, Muon
 from halfstep.optimizers.common.options import Group
 from halfstep.optimizers.common.parameters import parameters_of
 
@@ -28,20 +31,29 @@ class BuildsOptimizer(Trainer):
     halfstep_setup: Setup
 
     def get_optimizer_cls_and_kwargs(self, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:  # type: ignore[override]
-        cls, asked = super().get_optimizer_cls_and_kwargs(*arguments, **keywords)
+        with _asking_for_stock_class(self):
+            cls, asked = super().get_optimizer_cls_and_kwargs(*arguments, **keywords)
         trainer = self
 
         class Fused(torch.optim.Optimizer):  # the Trainer gives its groups only to a subclass of this
             def __new__(cls, params: Any, **asked: Any) -> Any:
                 return _build(trainer, params, asked)
 
-        # The arguments of any other class may mean something else.
-        return Fused, asked if cls is torch.optim.AdamW else {key: asked[key] for key in _GROUPS_KEYS if key in asked}
+        choice = self.halfstep_setup.choice
+        if cls is choice.stock_class:
+            return Fused, asked
+        if not choice.is_named:
+            raise ConfigError(
+                f"{type(self).__name__}.get_optimizer_cls_and_kwargs asks for {getattr(cls, '__name__', cls)}, and not "
+                "for the rule that optim names. To replace it, name one of halfstep's, as with optimizer='adamw'."
+            )
+        # The arguments of another class may mean something else.
+        return Fused, {key: asked[key] for key in _GROUPS_KEYS if key in asked}
 
     def create_optimizer(self, *arguments: Any, **keywords: Any) -> Any:
-        checks.check_arguments(self, self.halfstep_setup)
+        checks.check_arguments(self, self.halfstep_setup, Cast({}))
         is_new = self.optimizer is None
-        with temporarily(self.args, "optim", OptimizerNames.ADAMW_TORCH):
+        with _asking_for_stock_class(self):
             super().create_optimizer(*arguments, **keywords)
         if not isinstance(unwrap_optimizer(self.optimizer), FusedOptimizer):
             self.optimizer = _in_place_of(self, self.optimizer)
@@ -49,11 +61,33 @@ class BuildsOptimizer(Trainer):
             replicas.share_first_weights(self)
         return self.optimizer
 
+    def create_scheduler(self, *arguments: Any, **keywords: Any) -> Any:
+        optimizer = unwrap_optimizer(self.optimizer)
+        if self.lr_scheduler is None and isinstance(optimizer, Adafactor) and optimizer.defaults["relative_step"]:
+            self.lr_scheduler = _OwnRate(optimizer)
+            self._created_lr_scheduler = True  # as the Trainer marks a schedule that the next `train()` makes anew
+        return super().create_scheduler(*arguments, **keywords)
+
+
+class _OwnRate(LRScheduler):
+    """Shows the rate that Adafactor has chosen to the Trainer's log."""
+
+    optimizer: Any
+
+    def get_lr(self) -> list[Any]:
+        return [self.optimizer.last_rate(group) for group in self.optimizer.param_groups]
+
+
+def _asking_for_stock_class(trainer: Any) -> AbstractContextManager[None]:
+    """So that `optim="adamw_8bit"` needs no bitsandbytes."""
+    return temporarily(trainer.args, "optim", OptimizerNames(trainer.halfstep_setup.choice.stock_optim))
+
 
 def _in_place_of(trainer: Any, stock: Any) -> FusedOptimizer:
-    """For a subclass that builds torch's AdamW without asking `self.get_optimizer_cls_and_kwargs`."""
+    """For a subclass that builds the stock class without asking `self.get_optimizer_cls_and_kwargs`."""
     trainer.optimizer = None
-    if type(stock) is not torch.optim.AdamW or getattr(trainer.lr_scheduler, "optimizer", None) is stock:
+    is_scheduled = getattr(trainer.lr_scheduler, "optimizer", None) is stock
+    if type(stock) is not trainer.halfstep_setup.choice.stock_class or is_scheduled:
         raise ConfigError(
             f"{type(trainer).__name__}.create_optimizer builds a {type(stock).__name__} that halfstep cannot replace. "
             "Have it take the class and its arguments from self.get_optimizer_cls_and_kwargs(self.args, self.model)."
@@ -80,8 +114,7 @@ def _build(trainer: Any, params: Iterable[Any], asked: Mapping[str, Any]) -> Fus
     if issubclass(cls, Muon):
         keywords = {**setup.keywords(trainer.args, asked), "gradients": "native"}
         return _build_muon(trainer, groups, named, names, keywords)
-    # A group without a decay has that of torch's AdamW, as it would without halfstep.
-    keywords = setup.keywords(trainer.args, {"weight_decay": 0.01, **asked})
+    keywords = setup.keywords(trainer.args, {"weight_decay": setup.choice.weight_decay, **asked})
     return cls(_divided(groups, lambda param: named.get(id(param), {})), **{**keywords, "gradients": "native"})
 
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
 from halfstep.comm.reducer import GradReducer
-from halfstep.integrations.hugging_face import replicas, resizing
+from halfstep.integrations.accumulation import Accumulation, GradientSums, plan_accumulation
+from halfstep.integrations.hugging_face import checks, references, replicas, resizing
 from halfstep.integrations.hugging_face.setup import Setup
 from halfstep.integrations.spikes import SpikeWatcher
 from halfstep.integrations.temporary import temporarily
@@ -26,18 +26,20 @@ logger = logging.getLogger(__name__)
 
 class FusedStep(Trainer):
     halfstep_setup: Setup
+    halfstep_sums = GradientSums(())
 
     def train(self, *arguments: Any, **keywords: Any) -> Any:
-        if self.optimizer is not None:
-            resizing.forget_resized(self.optimizer, vars(self).pop("halfstep_shapes", {}))
-        try:
-            with _accelerate_adapted(self):
-                return super().train(*arguments, **keywords)
-        finally:
-            if isinstance(optimizer := unwrap_optimizer(self.optimizer), FusedOptimizer):
-                _drop_gradients(optimizer)
-                optimizer.gradients = "native"
-                vars(self)["halfstep_shapes"] = resizing.shapes_in(optimizer)
+        with training(self):
+            return super().train(*arguments, **keywords)
+
+    def training_step(self, *arguments: Any, **keywords: Any) -> Any:
+        is_last_batch = self.accelerator.sync_gradients
+        if is_last_batch:
+            self.halfstep_sums.hand_back()
+        loss = super().training_step(*arguments, **keywords)
+        if not is_last_batch:
+            self.halfstep_sums.take()
+        return loss
 
     def _load_optimizer_and_scheduler(self, *arguments: Any, **keywords: Any) -> None:
         _use_gradients_mode(self)  # a distributed checkpoint loads only the state that the optimizer expects
@@ -55,6 +57,22 @@ class FusedStep(Trainer):
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *arguments, **keywords)
 
 
+@contextmanager
+def training(trainer: Any) -> Iterator[None]:
+    """What must surround `Trainer.train`."""
+    if trainer.optimizer is not None:
+        resizing.forget_resized(trainer.optimizer, vars(trainer).pop("halfstep_shapes", {}))
+    try:
+        with _accelerate_adapted(trainer):
+            yield
+    finally:
+        vars(trainer).pop("halfstep_sums", None)
+        if isinstance(optimizer := unwrap_optimizer(trainer.optimizer), FusedOptimizer):
+            _drop_gradients(optimizer)
+            optimizer.gradients = "native"
+            vars(trainer)["halfstep_shapes"] = resizing.shapes_in(optimizer)
+
+
 class StepCallback(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -66,12 +84,9 @@ class StepCallback(TrainerCallback):
         optimizer = unwrap_optimizer(run["optimizer"])
         _drop_gradients(optimizer)
         _use_gradients_mode(self._trainer)
-        in_fp16 = any(param.dtype == torch.float16 for param in parameters_of(optimizer.param_groups))
-        if in_fp16 and self._trainer.accelerator.scaler is None:
-            warn_once(
-                "These fp16 weights have no loss scaler, so small gradients will round to zero. "
-                "Use dtype='bf16', or on a GPU set fp16=True in the TrainingArguments."
-            )
+        keeps_sums = optimizer.gradients == "native" and _accumulation(self._trainer).keeps_sums
+        self._trainer.halfstep_sums = GradientSums(_trained_in_16_bits(optimizer) if keeps_sums else ())
+        references.sync_every_bit(self._trainer)
         # As with the trainer's own clipping, today's setting wins over a checkpoint's.
         optimizer.max_grad_norm = self._trainer.halfstep_setup.clip_norm(args)
         outside = replicas.outside_model(self._trainer)
@@ -97,10 +112,30 @@ class StepCallback(TrainerCallback):
 def _use_gradients_mode(trainer: Any) -> None:
     optimizer = unwrap_optimizer(trainer.optimizer)
     # A subclass that builds a halfstep optimizer itself may have chosen a mode, which a later train() takes up again.
-    if optimizer.gradients != "native":
+    usual = _usual_mode(trainer)
+    if optimizer.gradients == "native":
+        optimizer.gradients = vars(trainer).get("halfstep_gradients", usual)
+    elif optimizer.gradients != usual:
         vars(trainer)["halfstep_gradients"] = optimizer.gradients
-    else:
-        optimizer.gradients = vars(trainer).get("halfstep_gradients", trainer.halfstep_setup.gradients)
+
+
+def _usual_mode(trainer: Any) -> str:
+    if trainer.halfstep_setup.frees_gradients:
+        return trainer.halfstep_setup.gradients
+    return "fp32" if _accumulation(trainer).widens_grad else "native"
+
+
+def _accumulation(trainer: Any) -> Accumulation:
+    return plan_accumulation(
+        trainer.halfstep_setup.options.get("gradients"),
+        trainer.args.gradient_accumulation_steps,
+        is_16_bit=any(param.requires_grad and param.itemsize == 2 for param in trainer.model.parameters()),
+        can_widen=not checks.uses_ddp(trainer),
+    )
+
+
+def _trained_in_16_bits(optimizer: FusedOptimizer) -> list[Tensor]:
+    return [param for param in parameters_of(optimizer.param_groups) if param.requires_grad and param.itemsize == 2]
 
 
 def _drop_gradients(optimizer: FusedOptimizer) -> None:
@@ -128,7 +163,7 @@ def _accelerate_adapted(trainer: Any) -> Iterator[None]:
         stack.enter_context(temporarily(accelerator, "prepare_optimizer", prepare_in_place))
         if setup.frees_gradients:
             stack.enter_context(temporarily(accelerator, "clip_grad_norm_", clip_nothing))
-        if trainer.is_fsdp_enabled and setup.gradients != "native":
+        if trainer.is_fsdp_enabled and _usual_mode(trainer) != "native":
             # Or FSDP2 would accumulate whole gradients on every rank by itself.
             settings = {**accelerator.gradient_state.plugin_kwargs, "sync_each_batch": True}
             stack.enter_context(temporarily(accelerator.gradient_state, "plugin_kwargs", settings))

@@ -5,13 +5,11 @@ import importlib
 import shlex
 import sys
 from pathlib import Path
-from types import ModuleType
 from unittest import mock
 
 import pytest
 import torch
 import yaml
-from omegaconf import OmegaConf
 
 import halfstep
 from ecosystem import framework_runs as runs
@@ -20,7 +18,7 @@ from ecosystem.installs import run
 from ecosystem.recipes import PAGES, follow, recipe, recipes_of
 
 # Their own requirements would replace torch, so they are installed apart and without them.
-APART = ["timm==1.0.32", "torchtune==0.6.1", "axolotl==0.19.0", "addict", "colorama"]
+APART = ["timm==1.0.32", "axolotl==0.19.0", "addict", "colorama"]
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +35,7 @@ def installed_apart(libraries, monkeypatch):
     monkeypatch.setenv("AXOLOTL_DO_NOT_TRACK", "1")
     yield libraries
     for name in list(sys.modules):
-        if name.partition(".")[0] in ("timm", "torchtune", "torchvision", "axolotl"):
+        if name.partition(".")[0] in ("timm", "torchvision", "axolotl"):
             del sys.modules[name]
 
 
@@ -175,17 +173,6 @@ def test_axolotl(installed_apart, tmp_path):
     assert trainer.optimizer.param_groups[0]["weights"] == "split8"
     expected = halfstep.full_precision_state_dict(model, trainer.optimizer, device="cpu")
     tiny.assert_same_weights(tiny.load(tmp_path).state_dict(), expected)
-
-
-@pytest.mark.integration
-def test_torchtune(installed_apart):
-    # Its __init__ imports its models, which need an older torchao.
-    package = sys.modules["torchtune"] = ModuleType("torchtune")
-    package.__path__ = [str(installed_apart / "torchtune")]
-    from torchtune.config import instantiate
-
-    optimizer = instantiate(OmegaConf.create(recipe("torchtune")).optimizer, runs.Regression().parameters())
-    assert_steps(optimizer, lr=2e-5, moments="int8", max_grad_norm=1.0)
 
 
 def test_kohyas_flags():

@@ -72,3 +72,23 @@ def test_lightning_unscales_once_before_clipping(clipper, tmp_path):
     runs.assert_trained(*unbroken, runs.FP32)
     assert plugins[0].scaler.get_scale() == 4096
     runs.assert_same_run(*unbroken, *fit(runs.FP32, clipper, tmp_path, resume=True, plugins=scaled()))
+
+
+def test_the_plugin_sums_many_batches_in_fp32(tmp_path):
+    import lightning
+
+    from halfstep.integrations.lightning import HalfstepPrecision
+
+    class Slope(lightning.LightningModule):
+        def training_step(self, batch, index):
+            return (self.weight * batch).sum()
+
+        def configure_optimizers(self):
+            return halfstep.SGD(self.parameters(), lr=1)
+
+    module = Slope()
+    module.weight = torch.nn.Parameter(torch.zeros(4))
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    trainer = lightning.Trainer(max_epochs=1, accumulate_grad_batches=384, plugins=[HalfstepPrecision()], **quiet)
+    trainer.fit(module, torch.utils.data.DataLoader(torch.full((768, 4), 0.75)))
+    assert module.weight.tolist() == pytest.approx([-1.5] * 4, rel=0.01)  # bf16 sums stop at 0.5 each

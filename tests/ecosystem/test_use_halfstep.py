@@ -211,16 +211,18 @@ def test_a_skipped_step_holds_the_schedule_back_and_is_logged(tmp_path, caplog):
     assert caplog.text.count("was skipped. The norms that rose most: layers.") == 1
 
 
-def test_fp16_weights_follow_fp32_with_a_loss_scaler_and_warn_without_one(tmp_path, recwarn):
+def test_fp16_weights_follow_fp32_with_a_loss_scaler_and_are_refused_without_one(tmp_path):
     settings = {"data": runs.samples(), "learning_rate": 1e-2, "save_strategy": "no"}
     exact, scaled, unscaled = (make_trainer(runs.Regression(), tmp_path, **settings) for _ in range(3))
     exact.train()
     scaled.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024)  # as fp16=True does on a GPU
     use(scaled, dtype="fp16").train()
     assert logged(scaled, "grad_norm") == pytest.approx(logged(exact, "grad_norm"), rel=0.01)
-    assert not any("loss scaler" in str(warning.message) for warning in recwarn)
-    with pytest.warns(RuntimeWarning, match="fp16 weights have no loss scaler"):
-        use(unscaled, dtype="fp16").train()
+    with pytest.raises(halfstep.ConfigError, match="fp16 weights have no loss scaler"):
+        use(unscaled, dtype="fp16")
+    unscaled.model.half()
+    with pytest.raises(halfstep.ConfigError, match="fp16 weights have no loss scaler"):
+        use(unscaled)
 
 
 @pytest.mark.parametrize("gradients", ["native", "release"])
@@ -230,15 +232,6 @@ def test_a_spike_is_logged_with_the_tensor_behind_it(gradients, tmp_path, caplog
     use(trainer, gradients=gradients).train()
     (report,) = [message for message in caplog.messages if "rose most" in message]
     assert report.startswith("Step 7 had") and "rose most: layers.0.bias (" in report
-
-
-def test_adafactor_ends_where_the_trainers_own_does(tmp_path):
-    settings = {"data": runs.samples(), "learning_rate": 1e-2, "weight_decay": 0.1, "optim": "adafactor"}
-    stock = make_trainer(runs.Regression(), tmp_path, **settings)
-    stock.train()
-    ours = use(make_trainer(runs.Regression(), tmp_path, **settings), "adafactor")
-    ours.train()
-    runs.assert_follows(ours.model, stock.model.double())
 
 
 def test_the_three_byte_setting_learns_as_much_as_stock_adamw(tmp_path):
@@ -285,7 +278,10 @@ def test_16_bit_files_can_be_asked_for(pretrained, tmp_path):
         ({"gradient_accumulation_steps": 2}, {"gradients": "release"}, "cannot accumulate"),
         ({"fp16": True}, {"gradients": "int8"}, "GradScaler"),
         ({"auto_find_batch_size": True}, {"gradients": "release"}, "auto_find_batch_size"),
+        ({"optim": "adagrad"}, {}, "lacks the rule of optim='adagrad'"),
+        ({"fp16_full_eval": True}, {}, "fp16_full_eval would cast the model for good"),
         ({}, {"averaged": True}, "Pass ema_decay"),
+        ({}, {"keep_fp32": 5}, "takes patterns"),
         ({}, {"keep_fp32": ["layers.0", "*.norm"]}, r"keep_fp32 has '\*.norm', which names no parameter"),
         ({}, {"groups": {"*.norm": {"lr": 1}}}, "names no parameter"),
         ({}, {"groups": {"*.bias": {"momnets": "int8"}}}, "Did you mean 'moments'"),
@@ -300,7 +296,7 @@ def test_what_cannot_work_is_refused_before_anything_changes(arguments, options,
         use(trainer, dtype="bf16", **options)
     assert trainer.model.layers[0].weight.dtype == torch.float32
     with pytest.raises(halfstep.ConfigError, match="already been called"):
-        use(use(trainer))
+        use(use(trainer, "adamw"))
 
 
 @pytest.mark.parametrize("method", ["_clip_grad_norm", "_maybe_log_save_evaluate", "_save", "_load_best_model"])

@@ -15,6 +15,7 @@ from ecosystem import fsdp_on_gloo
 from ecosystem import library_jobs as jobs
 from ecosystem import tiny_models as tiny
 from ecosystem.recipes import follow
+from ecosystem.test_use_halfstep_defaults import assert_many_batches_sum_exactly, assert_reference_follows, routed_model
 from ecosystem.test_use_halfstep_subclasses import two_rates
 from ecosystem.trainers import (
     KEEP_THE_FIRST,
@@ -36,6 +37,7 @@ def test_under_ddp(pretrained, tmp_path):
     fsdp_on_gloo.tell_accelerate_of_ranks()
     replicas_agree_in_every_bit_and_resume_exactly(pretrained, tmp_path / "resume")
     replicas_that_drew_other_weights_stay_equal(pretrained, tmp_path / "drawn")
+    assert_many_batches_sum_exactly(tmp_path / "sums", count=2, ddp_backend="gloo")
     for gradients in "int8", "release":
         trainer = make_trainer(tiny.load(pretrained), tmp_path, ddp_backend="gloo")
         with pytest.raises(halfstep.ConfigError, match=r"before DDP .* TrainingArguments\(fsdp=True, fsdp_config="):
@@ -124,6 +126,9 @@ def after_the_kill(pretrained, folder):
         the_best_average_is_saved,
         adapters_are_saved,
         dpo_starts_at_ln_2,
+        the_synced_reference_follows,
+        many_batches_are_summed_in_fp32,
+        trained_routers_in_fp32_are_refused,
         the_recipe_runs,
     ):
         case(pretrained, folder / case.__name__)
@@ -214,6 +219,29 @@ def dpo_starts_at_ln_2(pretrained, folder):
     assert trainer.is_fsdp_enabled
     use(trainer, dtype="bf16", gradients="release").train()
     assert logged(trainer, "rewards/chosen")[0] == 0 != logged(trainer, "rewards/chosen")[1]
+
+
+def the_synced_reference_follows(pretrained, folder):
+    assert_reference_follows(pretrained, folder, fsdp=True, dataloader_pin_memory=False)
+
+
+def many_batches_are_summed_in_fp32(pretrained, folder):
+    trainer = sharded_trainer(tiny.load(pretrained), folder, gradient_accumulation_steps=8, max_steps=1)
+    dtypes = set()
+    trainer.add_callback(
+        on("on_substep_end", lambda _: dtypes.update(p.grad.dtype for p in trainer.model.parameters()))
+    )
+    use(trainer, dtype="bf16").train()
+    assert dtypes == {torch.float32}
+
+
+def trained_routers_in_fp32_are_refused(pretrained, folder):
+    trainer = sharded_trainer(routed_model("Glm4Moe"), folder, max_steps=1, save_strategy="no")
+    with pytest.raises(halfstep.ConfigError, match=r"keeps model\.layers\.0\.mlp\.gate\.weight in fp32"):
+        use(trainer, dtype="bf16")
+    trainer.model.model.layers[0].mlp.gate.requires_grad_(False)
+    use(trainer, dtype="bf16").train()
+    assert logged(trainer, "grad_norm")[0] > 0
 
 
 def the_recipe_runs(pretrained, folder):

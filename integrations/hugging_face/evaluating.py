@@ -1,4 +1,4 @@
-"""Evaluates and predicts with the moving average, so that the best model is the best average."""
+"""Evaluates and predicts with the moving average if asked to, and never casts the trained weights for it."""
 
 from __future__ import annotations
 
@@ -8,20 +8,35 @@ from typing import Any
 
 from transformers import Trainer
 
+from halfstep.integrations.casting import Cast
+from halfstep.integrations.hugging_face import checks
 from halfstep.integrations.temporary import temporarily
 from halfstep.integrations.wrappers import unwrap_optimizer
 
 
-class EvaluatesAverage(Trainer):
+class Evaluates(Trainer):
     halfstep_holds_average = False
 
     def evaluate(self, *arguments: Any, **keywords: Any) -> Any:
-        with _holding_average(self):
+        with _without_casting(self), _holding_average(self):
             return super().evaluate(*arguments, **keywords)
 
     def predict(self, *arguments: Any, **keywords: Any) -> Any:
-        with _holding_average(self):
+        with _without_casting(self), _holding_average(self):
             return super().predict(*arguments, **keywords)
+
+
+@contextmanager
+def _without_casting(trainer: Any) -> Iterator[None]:
+    """With `bf16_full_eval`, the Trainer would also round what a bf16 model keeps in fp32, for good."""
+    args = trainer.args
+    if trainer.is_in_train or not checks.skips_full_eval_cast(trainer, trainer.halfstep_setup, Cast({})):
+        yield
+        return
+    if not (trainer.is_model_parallel or trainer.is_fsdp_enabled):
+        trainer.model.to(args.device)  # the Trainer has left that to the cast
+    with temporarily(args, "fp16_full_eval", False), temporarily(args, "bf16_full_eval", False):
+        yield
 
 
 @contextmanager
