@@ -15,6 +15,7 @@ from halfstep.integrations.casting import is_plain_float
 from halfstep.integrations.full_precision import weight_reader
 from halfstep.integrations.hugging_face.setup import Setup
 from halfstep.integrations.saving.pretrained import beside_adapters, can_stream, ready_to_save
+from halfstep.integrations.saving.replacing import replacing_files
 from halfstep.integrations.saving.transformers_files import stream_model
 from halfstep.integrations.saving.widening import Reader, reshard
 from halfstep.integrations.temporary import temporarily
@@ -43,17 +44,21 @@ class FullPrecisionFiles(Trainer):
             super().save_model(*arguments, **keywords)
 
     def _save(self, output_dir: str | None = None, *arguments: Any, **keywords: Any) -> None:
+        folder = Path(output_dir or self.args.output_dir or ".")
         if self.halfstep_streamed is not None:
             stream_model(
                 plain_model(self.model),
                 self.halfstep_streamed,
-                Path(output_dir or self.args.output_dir or "."),
+                folder,
                 self.args.should_save,
-                functools.partial(super()._save, output_dir, state_dict={}),
+                functools.partial(super()._save, state_dict={}),
                 widens=self.halfstep_setup.save_full_precision,
             )
-        elif self.args.should_save or not self.halfstep_exporting:  # the other ranks would write 16 bits over the file
+        elif not self.halfstep_exporting:
             super()._save(output_dir, *arguments, **keywords)
+        elif self.args.should_save:  # the other ranks would write 16 bits over the file
+            with replacing_files(folder) as staging:
+                super()._save(str(staging), *arguments, **keywords)
 
 
 @contextmanager
@@ -71,7 +76,7 @@ def _exporting(trainer: Any) -> Iterator[None]:
             # Or the Trainer would gather a second copy, or with sharded state dicts write nothing.
             stack.enter_context(temporarily(trainer, "is_fsdp_enabled", False))
         if trainer.halfstep_exporting and (trainer.args.should_save or sharded):
-            read = weight_reader(model, trainer.optimizer, averaged)
+            read = _as_trained(weight_reader(model, trainer.optimizer, averaged), trainer.optimizer)
             if not setup.save_full_precision:
                 read = functools.partial(_rounded, read) if averaged else Tensor.detach
             if can_stream(model) and not setup.overrides("save_model", "_save"):
@@ -79,6 +84,19 @@ def _exporting(trainer: Any) -> Iterator[None]:
             else:
                 stack.enter_context(ready_to_save(model, read, trainer.args.should_save))
         yield
+
+
+def _as_trained(read: Reader, optimizer: Any) -> Reader:
+    """Leaves out the low bits of the weights that were not trained. The others have learnt to work without them."""
+    trained = {id(param) for param, entry in optimizer.state.items() if entry} if optimizer else ()
+    if not trained:
+        return read
+
+    def read_as_trained(entry: Tensor) -> Tensor:
+        is_untrained = id(entry) not in trained and is_plain_float(entry) and entry.itemsize == 2
+        return entry.detach().float() if is_untrained else read(entry)
+
+    return read_as_trained
 
 
 def _rounded(read: Reader, entry: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from halfstep.integrations.full_precision import weight_reader
+from halfstep.integrations.saving.replacing import replacing_files
 from halfstep.integrations.saving.widening import Reader, holding_copies, reshard
 from halfstep.integrations.wrappers import plain_model
 from halfstep.ops.tensors.sharding import is_sharded
@@ -25,7 +27,7 @@ def save_pretrained(
 
     `model` is one of transformers, PEFT, diffusers or sentence-transformers, or a diffusers pipeline. `optimizer` may
     be a list of several, and `averaged` writes their moving averages. Only the first rank writes. Under FSDP2 every
-    rank must call this.
+    rank must call this. A kill at any moment leaves the folder with its earlier model or the new one.
     """
     if is_pipeline := not isinstance(model, nn.Module) and hasattr(model, "components"):
         modules: Any = nn.ModuleList(part for part in model.components.values() if isinstance(part, nn.Module))
@@ -36,16 +38,16 @@ def save_pretrained(
     reshard(modules)
     read = weight_reader(modules, optimizer, averaged)
     writes = options.pop("is_main_process", not (dist.is_available() and dist.is_initialized() and dist.get_rank()))
-    if writes:
-        Path(folder).mkdir(parents=True, exist_ok=True)
     if not is_pipeline and can_stream(model) and options.keys() <= {"max_shard_size"}:
         from halfstep.integrations.saving.transformers_files import stream_model
 
-        stream_model(model, read, Path(folder), writes, lambda: model.save_pretrained(folder, state_dict={}), **options)
+        save_the_rest = functools.partial(model.save_pretrained, state_dict={})
+        stream_model(model, read, Path(folder), writes, save_the_rest, **options)
     else:
         with ready_to_save(modules, read, writes):
             if writes:
-                model.save_pretrained(os.fspath(folder), **options)
+                with replacing_files(Path(folder)) as staging:
+                    model.save_pretrained(str(staging), **options)
     if any(map(is_sharded, modules.parameters())):
         dist.barrier()
 

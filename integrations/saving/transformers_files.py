@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,6 +15,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from halfstep.integrations.casting import is_plain_float
+from halfstep.integrations.saving.progress import with_progress
+from halfstep.integrations.saving.replacing import replacing_files
 from halfstep.integrations.saving.safetensors_file import SafetensorsWriter
 from halfstep.integrations.saving.widening import Reader, described_as, read_whole
 from halfstep.integrations.wrappers import plain_name
@@ -26,13 +27,13 @@ def stream_model(
     read: Reader,
     folder: Path,
     writes: bool,
-    save_the_rest: Callable[[], None],
+    save_the_rest: Callable[[str], None],
     max_shard_size: int | str = "50GB",
     widens: bool = True,
 ) -> None:
-    """`save_the_rest` writes the config and whatever else is not a weight. `widens` says that `read` gives fp32.
+    """`save_the_rest` writes the config and whatever else is not a weight to the folder that it is given.
 
-    The folder keeps its earlier weights until all the new ones are on the disk.
+    `widens` says that `read` gives fp32. The folder keeps its earlier model until all of the new one is on the disk.
     """
     entries = _saved_entries(model)
     if not writes:
@@ -47,32 +48,26 @@ def stream_model(
         filename_pattern=SAFE_WEIGHTS_NAME.replace(".", "{suffix}."),
         max_shard_size=max_shard_size,
     )
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as temporary:
-        staging = Path(temporary)
-        with ExitStack() as stack:
-            files = {
-                file: SafetensorsWriter(stack.enter_context((staging / file).open("wb")), {n: layout[n] for n in names})
-                for file, names in split.filename_to_tensors.items()
-            }
-            for names in _converted_together(model, blanks, layout):
-                values = revert_weight_conversion(model, {name: read_whole(read, entries[name]) for name in names})
-                while values:
-                    name = next(iter(values))
-                    files[split.tensor_to_filename[name]].write(name, values.pop(name))
+    with replacing_files(folder) as staging, ExitStack() as stack:
+        dtype = next((blank.dtype for blank in blanks.values() if is_plain_float(blank)), None)
+        with described_as(model, dtype):
+            save_the_rest(str(staging))  # which puts the model's own dtype in the config
+            model.config.dtype = dtype
+            model.config.save_pretrained(staging)
+        (staging / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
         if split.is_sharded:
             metadata = {"total_parameters": model.num_parameters(), **split.metadata}
             index = json.dumps({"metadata": metadata, "weight_map": split.tensor_to_filename}, indent=2, sort_keys=True)
             (staging / SAFE_WEIGHTS_INDEX_NAME).write_text(index + "\n", encoding="utf-8")
-        dtype = next((blank.dtype for blank in blanks.values() if is_plain_float(blank)), None)
-        with described_as(model, dtype):
-            save_the_rest()  # which also removes earlier shards, and puts the model's own dtype in the config
-            model.config.dtype = dtype
-            model.config.save_pretrained(folder)
-        for name in SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME:  # from_pretrained could prefer the earlier one
-            (folder / name).unlink(missing_ok=True)
-        for file in list(staging.iterdir()):
-            file.replace(folder / file.name)
+        files = {
+            file: SafetensorsWriter(stack.enter_context((staging / file).open("wb")), {n: layout[n] for n in names})
+            for file, names in split.filename_to_tensors.items()
+        }
+        for names in with_progress(list(_converted_together(model, blanks, layout)), "Saving"):
+            values = revert_weight_conversion(model, {name: read_whole(read, entries[name]) for name in names})
+            while values:
+                name = next(iter(values))
+                files[split.tensor_to_filename[name]].write(name, values.pop(name))
 
 
 def in_file_format(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from halfstep.integrations.casting import is_plain_float
 from halfstep.integrations.full_precision import weight_reader
+from halfstep.integrations.saving.progress import with_progress
 from halfstep.integrations.temporary import temporarily
 from halfstep.integrations.wrappers import plain_model
 from halfstep.ops.tensors.sharding import is_sharded, whole
@@ -52,7 +53,8 @@ def holding_copies(
         if id(tensor) not in leave and not tensor.is_meta and getattr(tensor, "quant_state", None) is None
     ]
     copies: dict[int, Tensor] = {}  # so that tied weights stay one tensor
-    for key, tensor in {id(tensor): tensor for *_, tensor in places}.items():
+    distinct = {id(tensor): tensor for *_, tensor in places}
+    for key, tensor in with_progress(distinct.items(), "Widening") if keep else distinct.items():
         if is_plain_float(tensor) or not isinstance(tensor, nn.Parameter):
             value = read_whole(read, tensor)
             if keep:

@@ -1,10 +1,14 @@
 """halfstep-export reads the checkpoints of Hugging Face's Trainer, and fails in plain words."""
 
+import json
+import os
+import pickle
 import re
 import shutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 from ecosystem import framework_runs as runs
 from ecosystem import tiny_models as tiny
@@ -79,6 +83,30 @@ def test_adapters_are_exported(pretrained, tmp_path):
     tiny.assert_same_weights(loaded.state_dict(), full_weights(trainer))
 
 
+@pytest.mark.parametrize("kind", ["tied", "experts"])
+def test_export_and_save_model_agree_on_frozen_weights_and_in_bf16(kind, pretrained, tmp_path):
+    model = tiny.load(pretrained) if kind == "tied" else tiny.mixture_of_experts()
+    frozen = model.model.layers[0].self_attn.q_proj.weight.requires_grad_(False)
+    trainer = use(make_trainer(model, tmp_path), dtype="bf16", keep_fp32="*norm")
+    trainer.train()
+    trainer.save_model(tmp_path / "saved")
+    tiny.assert_same_files(export(tmp_path, tmp_path / "exported"), tmp_path / "saved")
+    assert torch.equal(tiny.load(tmp_path / "saved").model.layers[0].self_attn.q_proj.weight, frozen.float())
+
+    narrow = torch.load(export(tmp_path, tmp_path / "narrow.pt", "--dtype", "bf16"))
+    torch.testing.assert_close(narrow, dict(model.state_dict()), rtol=0, atol=0)
+    assert {value.dtype for value in narrow.values()} == {torch.bfloat16, torch.float32}
+    config = export(tmp_path, tmp_path / "narrow", "--dtype", "bf16") / "config.json"
+    assert json.loads(config.read_text())["dtype"] == "bfloat16"
+
+
+def test_a_model_that_was_trained_in_fp32_is_narrowed(pretrained, tmp_path):
+    trainer = use(make_trainer(tiny.load(pretrained), tmp_path))
+    trainer.train()
+    narrow = torch.load(export(tmp_path, tmp_path / "narrow.pt", "--dtype", "bf16"))
+    torch.testing.assert_close(narrow, dict(trainer.model.bfloat16().state_dict()), rtol=0, atol=0)
+
+
 def test_a_plain_module_is_exported(tmp_path):
     trainer = use(make_trainer(runs.Regression(), tmp_path, runs.samples()), dtype="fp16")
     trainer.train()
@@ -121,3 +149,68 @@ def test_a_full_disk_gives_a_plain_message_and_leaves_no_file(source, output, fi
     with small_disk(), pytest.raises(SystemExit, match=re.escape(f"File too large: '{tmp_path / output}'")):
         export(checkpoint, tmp_path / output)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("lost", ["tensor", "tensor of an earlier release", "file", "index", "state"])
+def test_nothing_that_is_lost_is_made_up(lost, finished, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    checkpoint = shutil.copytree(finished / "checkpoint-4", tmp_path / "copy")
+    weights = checkpoint / "model.safetensors"
+    if lost.startswith("tensor"):
+        kept = {key: value.clone() for key, value in load_file(weights).items() if key != "model.norm.weight"}
+        save_file(kept, weights)
+        if lost != "tensor":
+            (checkpoint / NAMES_FILE).unlink()
+    elif lost == "state":
+        saved = torch.load(checkpoint / "optimizer.pt")
+        del saved["state"][1]
+        torch.save(saved, checkpoint / "optimizer.pt")
+    else:
+        tiny.load(checkpoint).save_pretrained(checkpoint, max_shard_size=5000)
+        weights.unlink(missing_ok=True)
+        min(checkpoint.glob("model-*" if lost == "file" else "*.index.json")).unlink()
+    with pytest.raises(SystemExit, match=r"lacks the weight model\.norm|is missing"):
+        export(checkpoint, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+ABSURD = {"a list": "[1]", "deep": "[" * 100_000, "long": f'{{"global_step": {"9" * 400}}}', "null": "null"}
+
+
+@pytest.mark.parametrize("text", ABSURD)
+@pytest.mark.parametrize("file", ["trainer_state.json", "config.json", NAMES_FILE, "optimizer.pt", "model.safetensors"])
+def test_an_absurd_file_is_named_in_one_line(file, text, finished, tmp_path):
+    checkpoint = shutil.copytree(finished / "checkpoint-4", tmp_path / "copy")
+    (checkpoint / file).write_text(ABSURD[text])
+    with pytest.raises(SystemExit, match=rf"^.*{file} is damaged .{{0,220}}$"):
+        export(checkpoint, tmp_path / "out")
+
+
+def test_a_link_out_of_the_checkpoint_is_not_copied(finished, tmp_path):
+    checkpoint = shutil.copytree(finished / "checkpoint-4", tmp_path / "copy")
+    (tmp_path / "private").write_text("not for the Hub")
+    (checkpoint / "notes.txt").symlink_to(tmp_path / "private")
+    with pytest.raises(SystemExit, match="outside the checkpoint"):
+        export(checkpoint, tmp_path / "out")
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("place", ["index", "value"])
+def test_no_code_in_a_sharded_checkpoint_runs(place, tmp_path):
+    shards, payload = tmp_path / "checkpoint" / "pytorch_model_fsdp_0", MakesFolder(tmp_path / "proof")
+    dcp.save({"model": {"weight": torch.ones(2), "note": payload}}, checkpoint_id=shards, no_dist=True)
+    (shards.parent / "trainer_state.json").write_text('{"global_step": 1}')
+    if place == "index":
+        (shards / ".metadata").write_bytes(pickle.dumps(payload))
+    with pytest.raises(SystemExit, match="unsafe to load"):
+        export(shards.parent, tmp_path / "out.pt")
+    assert not (tmp_path / "proof").exists()

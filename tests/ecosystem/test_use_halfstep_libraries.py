@@ -47,11 +47,11 @@ def test_in_bf16_a_job_trains_and_every_way_of_saving_keeps_every_bit(job, pretr
     trainer.save_model(tmp_path / "saved")
     halfstep.save_pretrained(trainer.model, trainer.optimizer, tmp_path / "average", averaged=True)
     export.main([str(tmp_path / "checkpoint-3"), str(tmp_path / "exported")])
-    # A checkpoint holds no low bits of what has never had a gradient.
+    # What has never had a gradient comes out as training saw it.
     named = trainer.model.named_parameters(remove_duplicate=False)
     idle = {name: param.detach().float() for name, param in named if not optimizer.state.get(param)}
     assert len(idle) <= 2
-    for folder, expected in ("saved", weights), ("average", average), ("exported", {**weights, **idle}):
+    for folder, expected in ("saved", weights | idle), ("average", average), ("exported", weights | idle):
         tiny.assert_same_weights(load(tmp_path / folder).state_dict(), expected)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 import re
 import secrets
 import shutil
@@ -14,27 +13,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from halfstep.errors import ConfigError
+from halfstep.integrations.saving.distributed import INDEX, read_index
+from halfstep.integrations.saving.reading import describe_failure, reading, regular_file
 from halfstep.training import ranks
 
 _PARTIAL = ".shards.partial"
 _FOLDER = re.compile(r"shards-\d+-[0-9a-f]{8}")
-_INDEX = ".metadata"
-_INDEX_MODULES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
-_INDEX_CLASSES = {
-    "ChunkStorageMetadata",
-    "Metadata",
-    "MetadataIndex",
-    "StorageMeta",
-    "TensorProperties",
-    "TensorStorageMetadata",
-    "_MEM_FORMAT_ENCODING",
-    "_StorageInfo",
-}
 
 
 def write_shards(directory: Path, tensors: dict[str, Tensor], update: int) -> dict[str, Any]:
@@ -48,7 +36,7 @@ def write_shards(directory: Path, tensors: dict[str, Tensor], update: int) -> di
                 partial.mkdir()
         _save(tensors, partial)
         with ranks.failing_together():
-            own = [*partial.glob(f"__{ranks.rank()}_*.distcp"), *([partial / _INDEX] if first else [])]
+            own = [*partial.glob(f"__{ranks.rank()}_*.distcp"), *([partial / INDEX] if first else [])]
             checksums = {file.name: _checksum(file) for file in own}
         checksums = {file: value for theirs in ranks.gather(checksums) for file, value in theirs.items()}
         with ranks.failing_together():
@@ -84,27 +72,21 @@ class ShardReader:
                 f"The checkpoint {checkpoint} keeps its tensors in the folder {self.folder.name}, which is not "
                 "beside it. Copy the two together."
             )
-        with self._reporting_damage():
-            for name in {_INDEX, *sorted(record["checksums"])[ranks.rank() :: ranks.count()]}:
-                if _checksum(self.folder / Path(name).name) != record["checksums"][name]:
+        with reading(checkpoint):
+            for name in {INDEX, *sorted(record["checksums"])[ranks.rank() :: ranks.count()]}:
+                if _checksum(regular_file(self.folder / Path(name).name)) != record["checksums"][name]:
                     raise ValueError(f"{self.folder.name}/{name} fails its checksum")
-            with (self.folder / _INDEX).open("rb") as stream:
-                self._index = _IndexUnpickler(stream).load()
+            self._index = read_index(self.folder)
+            # torch would unpickle anything else without any check.
+            if set(map(type, self._index.state_dict_metadata.values())) - {dcp.TensorStorageMetadata}:
+                raise ConfigError(f"{self.folder} holds Python objects, which are unsafe to load.")
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
-        with self._reporting_damage(), _quiet_in_one_process():
-            dcp.load(tensors, storage_reader=_Reader(self.folder, self._index), no_dist=True)
-
-    @contextmanager
-    def _reporting_damage(self) -> Iterator[None]:
         try:
-            yield
-        except (OSError, ValueError, pickle.UnpicklingError, dcp.CheckpointException) as error:
-            cause = _first_cause(error) if isinstance(error, dcp.CheckpointException) else error
-            raise ConfigError(
-                f"The checkpoint {self._checkpoint} is damaged ({cause}). "
-                "Restore a copy, or move it away to start anew."
-            ) from None
+            with _quiet_in_one_process():
+                dcp.load(tensors, storage_reader=_Reader(self.folder, self._index), no_dist=True)
+        except dcp.CheckpointException as error:
+            raise ConfigError(f"{self._checkpoint} is damaged ({describe_failure(_first_cause(error))}).") from None
 
 
 class _Writer(dcp.FileSystemWriter):
@@ -119,17 +101,6 @@ class _Reader(dcp.FileSystemReader):
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self._index
-
-
-class _IndexUnpickler(pickle.Unpickler):
-    """torch reads the index with plain pickle, which would run whatever code a downloaded checkpoint names."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        is_plain = module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype))
-        is_layout = (module, name) == ("torch.serialization", "_get_layout")
-        if is_plain or is_layout or (module in _INDEX_MODULES and name in _INDEX_CLASSES):
-            return super().find_class(module, name)
-        raise pickle.UnpicklingError(f"its index names {module}.{name}, which is unsafe to load")
 
 
 def _save(tensors: dict[str, Tensor], folder: Path) -> None:

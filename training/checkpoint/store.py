@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from halfstep.errors import ConfigError
+from halfstep.integrations.saving.reading import load_plain, reading
 from halfstep.ops.tensors.sharding import as_part_of, is_sharded, local_part, whole
 from halfstep.torch_compat import tree_map_only
 from halfstep.training import ranks
@@ -91,7 +92,8 @@ class Checkpoint:
         if sharded:
             from halfstep.training.checkpoint.shards import ShardReader
 
-            self._shards = ShardReader(self.path, self.contents["shards"])
+            with reading(self.path):
+                self._shards = ShardReader(self.path, self.contents["shards"])
 
     def fetch(self, prefix: str, entries: Mapping[str, Any], cut_like: Mapping[str, Any]) -> dict[str, Any]:
         """The entries' values. Of a tensor whose name has a sharded one in `cut_like`, only this rank's rows."""
@@ -140,7 +142,7 @@ def _remove_unused_shards(checkpoint: Path) -> None:
     needed = set()
     for file in filter(Path.is_file, directory.glob("[!.]*")):
         try:
-            needed.add(torch.load(file, map_location="cpu", weights_only=True, mmap=True)["shards"]["folder"])
+            needed.add(load_plain(file, file, mmap=True)["shards"]["folder"])
         except KeyError:  # it holds all its tensors itself
             continue
         except Exception:  # other files fail in a dozen ways

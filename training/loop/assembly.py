@@ -13,6 +13,7 @@ import torch
 
 from halfstep.errors import ConfigError
 from halfstep.integrations.full_precision import load_full_precision
+from halfstep.integrations.saving.reading import reading
 from halfstep.training import ranks
 from halfstep.training.checkpoint.state import TrainingState
 from halfstep.training.loop.batches import Batches
@@ -34,6 +35,8 @@ from halfstep.training.settings.config import RunConfig
 from halfstep.training.tasks import TASKS
 
 log = logging.getLogger("halfstep")
+
+_NOT_THE_FILES_FAULT = (MemoryError, RuntimeError)  # torch runs out of memory with the second
 
 
 @dataclass(frozen=True)
@@ -80,9 +83,12 @@ def assemble(config: RunConfig, checkpoint: Path, swept_keys: list[str]) -> Asse
 
     with ranks.failing_together():
         if found[0]:
-            state.resume(checkpoint, swept_keys)
+            with reading(checkpoint, passing=_NOT_THE_FILES_FAULT):
+                state.resume(checkpoint, swept_keys)
         elif config.checkpoint.finetune_from_model is not None:
-            state.load_weights(Path(config.checkpoint.finetune_from_model).expanduser())
+            source = Path(config.checkpoint.finetune_from_model).expanduser()
+            with reading(source, passing=_NOT_THE_FILES_FAULT):
+                state.load_weights(source)
             forget_low_bits(model)
         updater.adapter.prepare()
     launch_pending(device)
