@@ -14,7 +14,7 @@ from halfstep.integrations.full_precision import weight_reader
 from halfstep.integrations.saving.progress import with_progress
 from halfstep.integrations.temporary import temporarily
 from halfstep.integrations.wrappers import plain_model
-from halfstep.ops.tensors.sharding import is_sharded, whole
+from halfstep.ops.tensors.sharding import whole
 
 #: From a parameter or buffer to the value that is saved for it.
 Reader = Callable[[Tensor], Tensor]
@@ -73,9 +73,7 @@ def holding_copies(
 
 @torch.no_grad()
 def read_whole(read: Reader, tensor: Tensor) -> Tensor:
-    value: Any = read(tensor)
-    # Under FSDP2's CPU offload the shards are on the host, where NCCL cannot gather them.
-    return whole(value.to(value.device_mesh.device_type)) if is_sharded(value) else value
+    return whole(read(tensor))
 
 
 @contextmanager

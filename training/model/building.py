@@ -17,7 +17,7 @@ from halfstep.optimizers.state.low_bits import free_low_bits
 from halfstep.training import ranks
 from halfstep.training.model.devices import require_room
 from halfstep.training.ranks.strategies import Strategy
-from halfstep.training.tasks.base import Task, streams_weights
+from halfstep.training.tasks.base import Task, has_initial_weights
 
 # Small tensors are loaded together, because each load walks the whole model.
 _ELEMENTS_PER_LOAD = 1 << 20
@@ -25,7 +25,7 @@ _ELEMENTS_PER_LOAD = 1 << 20
 
 def build_model(task: Task, dtype: torch.dtype, device: torch.device, strategy: Strategy) -> nn.Module:
     """Every rank calls this. The bits that the cast drops wait in host memory for the optimizer."""
-    streams = streams_weights(task)
+    streams = has_initial_weights(task)
     with ranks.failing_together(), torch.device("meta") if streams else nullcontext():
         model = task.build_model()
     if dtype.itemsize < 4:

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import default_collate
 
 from halfstep.errors import ConfigError
+from halfstep.integrations.streaming.units import members_of
 from halfstep.registry import ClassT, Config, Registry
 
 
@@ -55,7 +56,7 @@ class Task(ABC):
 
     def layers(self, model: torch.nn.Module) -> list[torch.nn.Module]:
         """The units of sharding and of activation checkpointing: by default, those in the outermost ModuleLists."""
-        return list(dict.fromkeys(_members_of_lists(model)))
+        return list(dict.fromkeys(members_of(model, (torch.nn.ModuleList,))))
 
     def initial_weights(self, model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         """Define this beside `build_model` for a model that is too large for a rank's host memory.
@@ -66,19 +67,10 @@ class Task(ABC):
         raise NotImplementedError
 
 
-def streams_weights(task: Task) -> bool:
+def has_initial_weights(task: Task) -> bool:
     """Whether the task has `initial_weights`, and no subclass has replaced the model that it was written for."""
     definer = next(cls for cls in type(task).__mro__ if {"build_model", "initial_weights"} & vars(cls).keys())
     return "initial_weights" in vars(definer)
-
-
-def _members_of_lists(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    lists = (torch.nn.ModuleList, torch.nn.ModuleDict)
-    for child in module.children():
-        if isinstance(module, torch.nn.ModuleList) and not isinstance(child, lists):
-            yield child
-        else:
-            yield from _members_of_lists(child)
 
 
 TASKS: Registry[TaskConfig] = Registry("task", TaskConfig)
