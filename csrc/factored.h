@@ -8,6 +8,13 @@
 
 namespace halfstep {
 
+// A root is at least kRootShare times the lesser of its row's and its column's. `column` is relative to its
+// matrix, and `column_floor` turns it into that column's floor.
+HS_INLINE Real floored_root(Real root, float row, Real column, float column_floor) {
+  return at_least(root, at_most(column * column_floor, kRootShare * row));
+}
+
+// One work item. Its arithmetic is fp32, as a stack of small matrices has nearly as many lines as elements.
 struct Lines {
   const UpdateRow& row;
   const Factors& factors;
@@ -15,6 +22,7 @@ struct Lines {
   float* scratch;
   bool are_columns;
   i64 begin, end;
+  float rate, floor, norm_factor;
 
   HS_INLINE Lines(const UpdateArgs& args, const Chunk& chunk)
       : row(chunk.row),
@@ -22,66 +30,86 @@ struct Lines {
         step(chunk.prepared(args)),
         scratch(args.scratch.of(chunk.entry)) {
     const i64 item = chunk.number - args.selection.first_chunks[chunk.entry];
-    const i64 column_items = (factors.stack * factors.columns + kItemLines - 1) / kItemLines;
+    const i64 size = factors.item_lines;
+    const i64 column_items = divided(factors.stack * factors.columns + size - 1, size);
     are_columns = item < column_items;
-    begin = (are_columns ? item : item - column_items) * kItemLines;
-    end = lesser(begin + kItemLines, factors.stack * (are_columns ? factors.columns : factors.rows));
+    begin = (are_columns ? item : item - column_items) * size;
+    end = lesser(begin + size, factors.stack * (are_columns ? factors.columns : factors.rows));
+    const Averaging averaging = step.rule.averaging();
+    const float count = are_columns ? row.whole_rows : factors.columns;
+    rate = averaging.rate;
+    floor = averaging.rate * averaging.floor;
+    norm_factor = step.grad_factor * root_of(rate / (count > 0 ? count : 1));
   }
 
-  // The running mean, after a gradient whose `count` elements in this line have this sum of squares.
-  HS_INLINE float advanced(float mean, double square_sum, i64 count) const {
-    const Averaging averaging = step.rule.averaging();
-    const double factor = step.grad_factor,
-                 news = square_sum * factor * factor / (count ? count : 1) + averaging.floor;
-    const double result = mean + averaging.rate * (news - mean);
-    return result < kLargestFloat ? float(result) : kLargestFloat;
+  // The running mean, after a gradient that has this norm in this line.
+  HS_INLINE float advanced(float mean, float norm) const {
+    const float news = norm * norm_factor, result = (mean - rate * mean) + (news * news + floor);
+    return result < kLargestFloat ? result : kLargestFloat;
   }
 };
+
+// The norm of a line, from those that the tiles have left in the planes.
+HS_INLINE float joined_norm(const float* norms, i64 planes, i64 distance) {
+  if (planes == 1) return *norms;
+  double sum = 0;
+  for (i64 plane = 0; plane < planes; ++plane) {
+    const double norm = norms[plane * distance];
+    sum += norm * norm;
+  }
+  return norm_of(sum);
+}
 
 // Joins the tiles' norms. That finishes the rows, while the columns may have other shards to wait for.
 HS_INLINE void fold_lines(const Lines& lines, int thread, int threads) {
   const Factors& factors = lines.factors;
-  const bool columns = lines.are_columns;
-  const i64 planes = columns ? factors.bands : factors.strips,
-            distance = columns ? factors.column_plane : factors.row_plane;
-  float* norms = lines.scratch + (columns ? 0 : factors.row_norms());
-  for (i64 line = lines.begin + thread; line < lines.end; line += threads) {
-    double sum = 0;
-    // An empty shard has no tile, and so nothing has written its norms.
-    for (i64 plane = 0; lines.row.numel && plane < planes; ++plane) {
-      const double norm = norms[plane * distance + line];
-      sum += norm * norm;
-    }
-    if (columns) {
-      norms[line] = norm_of(sum);
-    } else {
-      float& mean = lines.row.row_means[line];
-      if (factors.keeps_old_roots) lines.scratch[factors.old_rows() + line] = sqrt(double(mean));
-      mean = lines.advanced(mean, sum, factors.columns);
-      norms[line] = sqrt(double(mean));
-    }
+  const int count = lines.end - lines.begin;
+  // An empty shard has no tile, and so nothing has written its norms.
+  const i64 planes = !lines.row.numel ? 0 : lines.are_columns ? factors.bands : factors.strips;
+  if (lines.are_columns) {
+    float* norms = lines.scratch + lines.begin;
+    for (int line = thread; line < count && planes != 1; line += threads)
+      norms[line] = joined_norm(norms + line, planes, factors.column_plane);
+    return;
+  }
+  float* norms = lines.scratch + factors.row_norms() + lines.begin;
+  float* means = lines.row.row_means + lines.begin;
+  const i64 distance = factors.row_plane;
+  HS_ROLLED
+  for (int line = thread; line < count; line += threads) {
+    const float old = means[line], mean = lines.advanced(old, joined_norm(norms + line, planes, distance));
+    if (kRelativeMoments) lines.scratch[factors.old_rows() + lines.begin + line] = root_of(old);
+    means[line] = mean;
+    norms[line] = root_of(mean);
   }
 }
 
 // Advances one matrix's columns, and leaves the roots of c / mean(c). `total` sums over the threads.
-template <class Total>
+template <class Sum, class Total>
 HS_INLINE void advance_columns(const Lines& lines, i64 matrix, int thread, int threads, Total total) {
   const Factors& factors = lines.factors;
-  const i64 begin = matrix * factors.columns + thread, end = (matrix + 1) * factors.columns;
-  float *means = lines.row.column_means, *roots = lines.scratch, *old_roots = roots + factors.old_columns();
-  double old_sum = 0, sum = 0;
-  for (i64 column = begin; column < end; column += threads) {
-    const double norm = roots[column];
-    old_sum += means[column];
-    sum += roots[column] = lines.advanced(means[column], norm * norm, lines.row.whole_rows);
+  const i64 columns = factors.columns;
+  float *means = lines.row.column_means + matrix * columns, *roots = lines.scratch + matrix * columns;
+  const Sum share = Sum(1) / Sum(columns);
+  Sum old_mean = 0, mean = 0;
+  HS_ROLLED
+  for (i64 column = thread; column < columns; column += threads) {
+    old_mean += share * means[column];
+    roots[column] = lines.advanced(means[column], roots[column]);
+    mean += share * roots[column];
   }
-  old_sum = total(old_sum), sum = total(sum);
-  const double old_inverse = old_sum > 0 ? factors.columns / old_sum : 0,
-               inverse = sum > 0 ? factors.columns / sum : 0;
-  for (i64 column = begin; column < end; column += threads) {
-    if (factors.keeps_old_roots) old_roots[column] = sqrt(means[column] * old_inverse);
+  const auto root_of_total = [&](Sum part) {
+    const float sum = total(part);
+    return root_of(sum < kLargestFloat ? sum : kLargestFloat);
+  };
+  const float old_root = root_of_total(old_mean), root = root_of_total(mean);
+  const float old_inverse = old_root > 0 ? 1 / old_root : 0, inverse = root > 0 ? 1 / root : 0;
+  if (kFloored && thread == 0) lines.scratch[factors.column_floors() + matrix] = kRootShare * root;
+  HS_ROLLED
+  for (i64 column = thread; column < columns; column += threads) {
+    if (kRelativeMoments) roots[factors.old_columns() + column] = root_of(means[column]) * old_inverse;
     means[column] = roots[column];
-    roots[column] = sqrt(means[column] * inverse);
+    roots[column] = root_of(means[column]) * inverse;
   }
 }
 
@@ -94,10 +122,11 @@ HS_INLINE void advance_matrices(const Lines& lines, int thread, int threads, Tot
             end = divided(lines.end + columns - 1, columns);
   if (columns < 32) {
     for (i64 matrix = begin + thread; matrix < end; matrix += threads) {
-      advance_columns(lines, matrix, 0, 1, [](double sum) { return sum; });
+      advance_columns<float>(lines, matrix, 0, 1, [](float sum) { return sum; });
     }
   } else {
-    for (i64 matrix = begin; matrix < end; ++matrix) advance_columns(lines, matrix, thread, threads, total);
+    for (i64 matrix = begin; matrix < end; ++matrix)
+      advance_columns<double>(lines, matrix, thread, threads, total);
   }
 }
 
@@ -105,28 +134,27 @@ HS_INLINE void advance_matrices(const Lines& lines, int thread, int threads, Tot
 struct RootWalk {
   const Factors& factors;
   const float* scratch;
-  i64 line, column, row = 0, first_column = 0;
+  i64 line, column, matrix, row;
 
   HS_INLINE RootWalk(const Factors& factors, const float* scratch, i64 element)
       : factors(factors),
         scratch(scratch),
         line(divided(element, factors.columns)),
-        column(element - line * factors.columns) {
-    const i64 matrix = factors.stack > 1 ? divided(line, factors.rows) : 0;
-    row = line - matrix * factors.rows;
-    first_column = matrix * factors.columns;
-  }
+        column(element - line * factors.columns),
+        matrix(factors.stack > 1 ? divided(line, factors.rows) : 0),
+        row(line - matrix * factors.rows) {}
   HS_INLINE bool has_ended() const { return line >= factors.stack * factors.rows; }
   // Both from the walk's place onward.
   HS_INLINE const float* row_roots(bool old) const {
     return scratch + (old ? factors.old_rows() : factors.row_norms()) + line;
   }
   HS_INLINE const float* column_roots(bool old) const {
-    return scratch + (old ? factors.old_columns() : 0) + first_column + column;
+    return scratch + (old ? factors.old_columns() : 0) + matrix * factors.columns + column;
   }
+  HS_INLINE const float* column_floor() const { return scratch + factors.column_floors() + matrix; }
   HS_INLINE void next_row() {
     ++line, column = 0;
-    if (++row == factors.rows) row = 0, first_column += factors.columns;
+    if (++row == factors.rows) row = 0, ++matrix;
   }
 };
 

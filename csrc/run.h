@@ -17,27 +17,13 @@ HS_INLINE Real delta_of(const Prepared& step, Real weight, Real grad, Real* mome
   return step.rule.delta(at_most(at_least(weight, -kLargestFloat), kLargestFloat), grad, moments);
 }
 
-// A scaled format holds a squared moment by its root, and a relative one by its ratio to such a root.
-HS_INLINE void take_roots(Real* moments) {
-  for_each_moment([&](auto n, auto format) {
-    if (format.kScaled && format.kSquared) moments[n] = sqrt(moments[n]);
-  });
-  for_each_moment([&](auto n, auto format) {
-    if constexpr (constexpr int divisor = kDivisor<decltype(format)>; divisor >= 0) {
-      // Only a product of two roots can be so small that its reciprocal overflows.
-      const Real root = moments[divisor];
-      moments[n] = root > (kFactored ? 0x1p-100f : 0.0f) ? rough_quotient(moments[n], root) : splat(0);
-    }
-  });
-}
-
 struct Run {
   void* data[kOperands];
   float scales[kOperands];
   void* held[kOperands];  // see At
   // See kRoots. Each element's root is its item here times the factor.
-  const float* roots[2];
-  float root_factors[2] = {1, 1};
+  const float* roots[kMaxRoots];
+  float root_factors[kMaxRoots] = {1, 1, 1};
 
   template <int N>
   HS_INLINE At<OperandType<N>> at(int i) const {
@@ -49,14 +35,14 @@ struct Run {
   }
   HS_INLINE Weight weight(int i) const { return Weight(at<kWeight>(i), at<kExtra>(i)); }
 
-  HS_INLINE Real factored_root(int age, int i) const {
-    return load(halfstep::at(roots[age], i)) * root_factors[age];
+  HS_INLINE Real factored_root(int kind, int i) const {
+    return load(halfstep::at(roots[kind], i)) * root_factors[kind];
   }
   HS_INLINE void decode_moments(int i, Real* moments) const {
     Real values[kMaxMoments];  // so that no store comes between two loads of the same codes
     for_each_moment([&](auto n, auto format) {
       if constexpr (kSame<decltype(format), FactoredMoment>) {
-        values[n] = factored_root(0, i);
+        values[n] = factored_root(kHandedRoot, i);
       } else {
         values[n] = format.decode(moment(n, i), scales[kMoment0 + n]);
       }
@@ -67,10 +53,39 @@ struct Run {
   template <int N>
   HS_INLINE Real stored_root(int i) const {
     if constexpr (kSame<Moment<N>, FactoredMoment>) {
-      return factored_root(1, i);
+      return factored_root(kOldRoot, i);
     } else {
       return Moment<N>::decode_root(at<kMoment0 + N>(i), scales[kMoment0 + N]);
     }
+  }
+  // A scaled format holds a squared moment by its root, and a relative one by its ratio to such a root.
+  HS_INLINE void take_roots(const Prepared& step, int i, Real* moments) const {
+    for_each_moment([&](auto n, auto format) {
+      if (format.kScaled && format.kSquared) moments[n] = sqrt(moments[n]);
+    });
+    for_each_moment([&](auto n, auto format) {
+      constexpr int divisor = kDivisor<decltype(format)>;
+      if constexpr (kWaitsForScale<decltype(format)>) {
+        const Real limit = step.ratio_limits.clamped * moments[divisor];
+        moments[n] = at_least(at_most(moments[n], limit), -limit);
+      } else if constexpr (divisor >= 0) {
+        constexpr bool kIsRoot = kSame<Moment<divisor>, FactoredMoment>;
+        const Real root = kIsRoot ? moments[divisor] : sqrt(moments[divisor]);
+        const Real ratio =
+            rough_quotient(moments[n], kIsRoot && kFloored ? factored_root(kBareRoot, i) : root);
+        moments[n] = abs(moments[n]) < step.ratio_limits.dropped * root ? ratio : splat(0);
+      }
+    });
+  }
+  // A ratio to a root below the least that can be stored would be read back too large, and could grow for
+  // ever.
+  HS_INLINE void take_waiting_ratios(Real* moments) const {
+    for_each_moment([&](auto n, auto format) {
+      if constexpr (constexpr int divisor = kDivisor<decltype(format)>; kWaitsForScale<decltype(format)>) {
+        const float smallest = Moment<divisor>::smallest_root(scales[kMoment0 + divisor]);
+        moments[n] = rough_quotient(moments[n], at_least(moments[divisor], smallest));
+      }
+    });
   }
   HS_INLINE void encode_unscaled(int i, const Real* moments, Noise noise) const {
     for_each_moment([&](auto n, auto format) {
@@ -111,22 +126,43 @@ struct Run {
   }
 };
 
-// The largest magnitude of each scaled moment. Compared as integers, infinities and NaNs come out on top.
+// The largest magnitude of each scaled moment that waits for another's scale, or of each that does not.
+// Compared as integers, infinities and NaNs come out on top.
+template <bool Waiting = false>
 struct Peaks {
   Bits lanes[kMaxMoments] = {};
 
-  HS_INLINE void include(const Real* moments) {
+  template <class Body>
+  static HS_INLINE void for_each_own(Body&& body) {
     for_each_moment([&](auto n, auto format) {
-      if (format.kScaled) lanes[n] = max(lanes[n], bits_of(format.kSquared ? moments[n] : abs(moments[n])));
+      using Format = decltype(format);
+      if constexpr (Format::kScaled && kWaitsForScale<Format> == Waiting) body(n, format);
+    });
+  }
+  HS_INLINE void include(const Real* moments) {
+    for_each_own([&](auto n, auto format) {
+      if constexpr (kDivisor<decltype(format)> >= 0) {
+        // This saves a GPU one instruction. `take_roots` leaves a NaN only beside a root of zero.
+        lanes[n] = bits_of(at_least(abs(moments[n]), real_of(lanes[n])));
+      } else {
+        lanes[n] = max(lanes[n], bits_of(format.kSquared ? moments[n] : abs(moments[n])));
+      }
     });
   }
   // Returns whether all are finite.
   HS_INLINE bool fold(u32* peaks) const {
     bool finite = true;
-    for_each_moment([&](auto n, auto format) {
-      if (format.kScaled) finite &= (peaks[n] = largest_lane(lanes[n])) < kExponentBits;
-    });
+    for_each_own([&](auto n, auto) { finite &= (peaks[n] = largest_lane(lanes[n])) < kExponentBits; });
     return finite;
+  }
+  // Leaves the block's new scales in the run, and gives their inverses.
+  static HS_INLINE void set_scales(const u32* peaks, Run& run, float* inverses) {
+    for_each_own([&](auto n, auto format) {
+      const u32 peak = block_max(peaks[n]);
+      const BlockScale scale = format.scale_for(bit_cast<float>(peak > kSmallestPeak ? peak : kSmallestPeak));
+      run.scales[kMoment0 + n] = scale.scale;
+      inverses[n] = scale.inverse;
+    });
   }
 };
 
@@ -142,9 +178,8 @@ HS_INLINE void restart_if_lost(Real* moments) {
   });
 }
 
-// Leaves the block's new scales in the run, and gives their inverses.
 template <int Vectors>
-HS_INLINE void choose_scales(Run& run, Peaks lane_peaks, Real (&moments)[Vectors][kMaxMoments],
+HS_INLINE void choose_scales(Run& run, Peaks<> lane_peaks, Real (&moments)[Vectors][kMaxMoments],
                              float* inverses) {
   u32 peaks[kMaxMoments];
   if (__builtin_expect(!lane_peaks.fold(peaks), 0)) {
@@ -161,14 +196,23 @@ HS_INLINE void choose_scales(Run& run, Peaks lane_peaks, Real (&moments)[Vectors
     }
     lane_peaks.fold(peaks);
   }
-  for_each_moment([&](auto n, auto format) {
-    if constexpr (decltype(format)::kScaled) {
-      const u32 peak = block_max(peaks[n]);
-      const BlockScale scale = format.scale_for(bit_cast<float>(peak > kSmallestPeak ? peak : kSmallestPeak));
-      run.scales[kMoment0 + n] = scale.scale;
-      inverses[n] = scale.inverse;
+  Peaks<>::set_scales(peaks, run, inverses);
+}
+
+// After `choose_scales`. These ratios are bounded, and so finite.
+template <int Vectors>
+HS_INLINE void choose_waiting_scales(Run& run, Real (&moments)[Vectors][kMaxMoments], float* inverses) {
+  if constexpr (AllMoments::kWaiting) {
+    Peaks<true> lane_peaks;
+    HS_UNROLL
+    for (int i = 0; i < Vectors; ++i) {
+      run.take_waiting_ratios(moments[i]);
+      lane_peaks.include(moments[i]);
     }
-  });
+    u32 peaks[kMaxMoments];
+    lane_peaks.fold(peaks);
+    Peaks<true>::set_scales(peaks, run, inverses);
+  }
 }
 
 // A GPU thread's way with narrow moments. cpu/block.h has the CPU's.
@@ -182,12 +226,12 @@ HS_INLINE void update_in_stages(Run& run, const Prepared& step, float layer_fact
   HS_UNROLL_RUN
   for (int i = 0; i < kVectors; ++i) run.decode_moments(i, moments[i]);
 
-  Peaks lane_peaks;
+  Peaks<> lane_peaks;
   HS_UNROLL_RUN
   for (int i = 0; i < kVectors; ++i) {
     weights[i] = run.weight(i);
     deltas[i] = run.delta(step, i, weights[i].value, moments[i]);
-    take_roots(moments[i]);
+    run.take_roots(step, i, moments[i]);
     lane_peaks.include(moments[i]);
   }
 
@@ -204,6 +248,7 @@ HS_INLINE void update_in_stages(Run& run, const Prepared& step, float layer_fact
 
   float inverses[kMaxMoments];
   choose_scales(run, lane_peaks, moments, inverses);
+  choose_waiting_scales(run, moments, inverses);
 
   HS_UNROLL_RUN
   for (int i = 0; i < kVectors; ++i) run.encode_scaled(i, moments[i], inverses, noises[i]);
@@ -213,8 +258,7 @@ HS_INLINE void update_in_stages(Run& run, const Prepared& step, float layer_fact
 template <int Length>
 HS_INLINE void update_run(Run& run, const Prepared& step, float layer_factor, i64 first_element) {
   NoiseStream stream(step.noise_key, first_element);
-  if constexpr (kPackedWeight ||
-                (kBits<Moment0::Stored> | kBits<Moment1::Stored> | kBits<Moment2::Stored>) % 32 != 0) {
+  if constexpr (kPackedWeight || AllMoments::kNarrow) {
     return update_in_stages<Length>(run, step, layer_factor, stream);
   }
   HS_UNROLL_RUN

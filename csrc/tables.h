@@ -6,14 +6,12 @@
 
 namespace halfstep {
 
-constexpr int kMaxMoments = 3;
+constexpr int kMaxMoments = 4;
 constexpr int kHyperWords = 480;
 constexpr int kUploadWords = 500;
-constexpr int kPreparedBytes = 144;
+constexpr int kPreparedBytes = 152;
 // Slots that one work item of the prepare kernel covers, and fewer if it has their partial sums to add.
 constexpr int kPrepareSlots = 256, kSummingSlots = 8;
-// Rows or columns of a factored moment that one work item covers.
-constexpr int kItemLines = 256;
 
 enum Dtype : i64 { kFloat32, kBfloat16, kFloat16, kGradientCodes };
 enum Operand { kGrad, kWeight, kExtra, kAverage, kMoment0, kOperands = kMoment0 + kMaxMoments };
@@ -61,17 +59,20 @@ struct UploadArgs {
 
 // How a tensor with a factored moment divides into matrices, and those into tiles. All zero for any other.
 // While a step lasts, the tensor has scratch space: a plane of column norms for each band of tiles, and a
-// plane of row norms for each strip. The first of each then becomes the roots. The old roots may follow.
+// plane of row norms for each strip. The first of each then becomes the roots. The old roots may follow,
+// and then a number for each matrix, from which factored.h makes the floor.
 struct Factors {
   i64 stack, rows, columns;
   i64 tile_matrices, tile_rows, tile_columns;
   i64 bands, strips;
   i64 column_plane, row_plane;
   i64 keeps_old_roots;
+  i64 item_lines;  // rows or columns in one work item of factored.h
 
   HS_INLINE i64 row_norms() const { return bands * column_plane; }
   HS_INLINE i64 old_columns() const { return row_norms() + strips * row_plane; }
   HS_INLINE i64 old_rows() const { return old_columns() + column_plane; }
+  HS_INLINE i64 column_floors() const { return keeps_old_roots ? old_rows() + row_plane : old_columns(); }
 };
 
 struct Scratch {

@@ -63,49 +63,82 @@ HS_INLINE Real decode_gradient(At<GradientCode> from, float scale) {
   return CodedGradient::decode(from, scale);
 }
 
-HS_INLINE float one_element(const ListChunk& chunk, i64 element) {
-  const ListRow& row = chunk.row;
-  Real value;
-  if (row.source_dtype == kGradientCodes) {
-    const i64 position = code_position(row, element);
-    const GradientCode lanes[4 * kLanes] = {read<GradientCode>(chunk.source + position)};
-    value = CodedGradient::decode(at(lanes), row.scales[position / kBlockSize]);
-  } else {
-    const i64 offset =
-        row.source_layout ? Position(row.source_layout, element).offset(row.source_layout) : element;
-    with_dtype(row.source_dtype, [&](auto type) {
-      using T = decltype(type);
-      const T lanes[2 * kLanes] = {reinterpret_cast<const T*>(chunk.source)[offset]};
-      value = load(at(lanes));
-    });
-  }
+// Where an element lies in the source.
+HS_INLINE i64 source_position(const ListRow& row, i64 element) {
+  if (row.source_dtype == kGradientCodes) return code_position(row, element);
+  return row.source_layout ? Position(row.source_layout, element).offset(row.source_layout) : element;
+}
+
+template <class T>
+HS_INLINE float source_value(const T* source, const float* scales, i64 position) {
+  const T lanes[4 * kLanes] = {source[position]};
+  const Real value =
+      decode_gradient(at(lanes), kSame<T, GradientCode> ? scales[u64(position) / kBlockSize] : 0);
   return read<float>(&value);
 }
 
-// Any tile, element by element and in fp64: small matrices, irregular codes, and squares that fp32 cannot
-// hold. An element that is not finite is left out of its row and column, and is lost alone. Returns this
-// thread's share of the sum of squares, in which it does count.
-HS_INLINE double measure_slowly(const ListChunk& chunk, const Tile& tile, int thread, int threads) {
-  const Factors& factors = chunk.row.factors;
+// Calls body(first element, whether it is a row, the place of its norm) for this thread's lines of a tile.
+template <class Body>
+HS_INLINE void for_each_line(const Factors& factors, const Tile& tile, int thread, int threads, Body&& body) {
   const int matrices = lesser(factors.tile_matrices, factors.stack - tile.matrix);
-  const int rows = matrices * tile.height, lines = rows + matrices * tile.width;
-  double total = 0;
+  const u32 height = tile.height, width = tile.width;
+  const i64 first = tile.first_element, distance = factors.columns;
+  float *row_norms = tile.row_norms, *column_norms = tile.column_norms;
   HS_ROLLED
-  for (int line = thread; line < lines; line += threads) {
-    const bool is_row = line < rows;
-    const int column = line - rows, matrix = is_row ? 0 : column / tile.width;
-    i64 element = tile.first_element +
-                  (is_row ? line * factors.columns : column + matrix * tile.width * (tile.height - 1));
+  for (u32 row = thread; row < matrices * height; row += threads)
+    body(first + row * distance, true, row_norms[row]);
+  HS_ROLLED
+  for (u32 column = thread; column < matrices * width; column += threads)
+    body(first + (column + column / width * width * (height - 1)), false, column_norms[column]);
+}
+
+// A line at a time and in fp32, for small or narrow matrices and for irregular codes. Along each line, the
+// source's elements must be evenly spaced. Returns this thread's share of the sum of squares. If that is
+// beyond fp32, the norms are wrong.
+template <class T, class Total>
+HS_INLINE Total measure_lines(const ListChunk& chunk, const Tile& tile, int thread, int threads) {
+  const ListRow& row = chunk.row;
+  const T* source = reinterpret_cast<const T*>(chunk.source);
+  const float* scales = row.scales;
+  const bool plain = !kSame<T, GradientCode> && !row.source_layout;
+  const i64 row_step = plain ? 1 : source_position(row, 1);
+  const i64 column_step = plain ? row.factors.columns : source_position(row, row.factors.columns);
+  const int height = tile.height, width = tile.width;
+  Total total = 0;
+  for_each_line(row.factors, tile, thread, threads, [&](i64 first, bool is_row, float& norm) {
+    i64 position = plain ? first : source_position(row, first);
+    float sum = 0;
+    HS_ROLLED
+    for (int left = is_row ? width : height; left > 0; --left, position += is_row ? row_step : column_step) {
+      const float x = source_value(source, scales, position);
+      sum += x * x;
+    }
+    if (is_row) total += sum;
+    norm = root_of(sum);
+  });
+  return total;
+}
+
+// Any tile, in fp64, for squares that fp32 cannot hold. An element that is not finite is left out of its row
+// and column, and is lost alone. Returns this thread's share of the sum of squares, in which it does count.
+HS_INLINE double measure_slowly(const ListChunk& chunk, const Tile& tile, int thread, int threads) {
+  const ListRow& row = chunk.row;
+  double total = 0;
+  for_each_line(row.factors, tile, thread, threads, [&](i64 element, bool is_row, float& norm) {
     double sum = 0;
     HS_ROLLED
     for (int left = is_row ? tile.width : tile.height; left > 0; --left) {
-      const double x = one_element(chunk, element);
+      const i64 position = source_position(row, element);
+      double x;
+      with_source_type(row.source_dtype, [&](auto type) {
+        x = source_value(reinterpret_cast<const decltype(type)*>(chunk.source), row.scales, position);
+      });
       if (is_row) total += x * x;
       if (is_finite(x)) sum += x * x;
-      element += is_row ? 1 : factors.columns;
+      element += is_row ? 1 : row.factors.columns;
     }
-    (is_row ? tile.row_norms[line] : tile.column_norms[column]) = norm_of(sum);
-  }
+    norm = norm_of(sum);
+  });
   return total;
 }
 

@@ -1,6 +1,6 @@
 // An update kernel's types, and what it works out once for each tensor. Both platforms share this.
 // "kernel_config.h" is written for each kernel by ops/runtimes/sources.py. It defines the formats Grad,
-// Weight, Average and Moment0 to Moment2, then kFactored, kLayerwise, kAdaptive, Hyper and Rule.
+// Weight, Average and Moment0 to Moment3, then flags such as kFactored, and Hyper, ratio_betas and Rule.
 #pragma once
 
 #include "decide.h"
@@ -13,21 +13,40 @@ namespace halfstep {
 #include "kernel_config.h"
 
 template <int N>
-using Moment = typename Pick<N, Moment0, Moment1, Moment2>::Type;
+using Moment = typename Pick<N, Moment0, Moment1, Moment2, Moment3>::Type;
 template <int N>
 using OperandType = typename Pick<N, Grad::Stored, Weight::Stored, Weight::Extra, Average::Stored,
-                                  Moment0::Stored, Moment1::Stored, Moment2::Stored>::Type;
+                                  Moment0::Stored, Moment1::Stored, Moment2::Stored, Moment3::Stored>::Type;
 template <int N>
 constexpr bool kHasScales =
-    Pick<N, Grad, NoMoment, NoMoment, NoMoment, Moment0, Moment1, Moment2>::Type::kScaled;
+    Pick<N, Grad, NoMoment, NoMoment, NoMoment, Moment0, Moment1, Moment2, Moment3>::Type::kScaled;
 
-constexpr int kMoments = !kSame<Moment0, NoMoment> + !kSame<Moment1, NoMoment> + !kSame<Moment2, NoMoment>;
-constexpr bool kScaledMoments = Moment0::kScaled || Moment1::kScaled || Moment2::kScaled;
-constexpr bool kRelativeMoments = kDivisor<Moment0> >= 0 || kDivisor<Moment1> >= 0 || kDivisor<Moment2> >= 0;
+// Whether a format is relative to a scaled root. Its ratio must then wait for that root's new scale.
+template <class Format>
+constexpr bool kWaitsForScale = false;
+template <int Width, bool Stochastic, int Divisor>
+constexpr bool kWaitsForScale<RelativeMoment<Width, Stochastic, Divisor>> = Moment<Divisor>::kScaled;
+
+template <class... Formats>
+struct Summary {
+  static constexpr int kCount = (!kSame<Formats, NoMoment> + ...);
+  static constexpr bool kScaled = (Formats::kScaled || ...);
+  static constexpr bool kRelative = ((kDivisor<Formats> >= 0) || ...);
+  static constexpr bool kWaiting = (kWaitsForScale<Formats> || ...);
+  static constexpr bool kNarrow = (kBits<typename Formats::Stored> | ...) % 32 != 0;
+};
+using AllMoments = Summary<Moment0, Moment1, Moment2, Moment3>;
+
+constexpr int kMoments = AllMoments::kCount;
+constexpr bool kScaledMoments = AllMoments::kScaled;
+constexpr bool kRelativeMoments = AllMoments::kRelative;
 constexpr bool kPackedWeight = kSame<Weight::Extra, Nibbles>;
 constexpr bool kByLines = kScaledMoments || Grad::kScaled || kPackedWeight;
-// A factored moment's roots for each element: the new one, and the old one if a moment is relative to it.
-constexpr int kRoots = kFactored ? 1 + kRelativeMoments : 0;
+constexpr bool kFloored = kRootShare > 0;
+// A factored moment's roots for each element: the one that the rule is handed, which may have a floor; and,
+// for a moment that is relative to it, the old one and the new one without a floor.
+constexpr int kHandedRoot = 0, kOldRoot = 1, kBareRoot = kFloored ? 2 : 0, kMaxRoots = 3;
+constexpr int kRoots = !kFactored ? 0 : kRelativeMoments ? 2 + kFloored : 1;
 constexpr bool kWritesOutput = kSame<Weight, Output<Weight::Stored>>;
 
 // Calls body(operand number) for each operand that this kernel has.
@@ -45,6 +64,7 @@ struct Prepared {
   u32 noise_key;
   float grad_factor;
   Decay average_decay;
+  RatioLimits ratio_limits;
   u32 skipped;
 };
 static_assert(sizeof(Rule) <= 120 && sizeof(Prepared) <= kPreparedBytes,
@@ -78,10 +98,12 @@ HS_INLINE void prepare_entry(const PrepareArgs& args, i64 entry, double square_s
   const double factor = args.factor ? args.factor[slot * args.per_slot] : 1;
   double decay = args.hyper[first + kLrWords];
   if (args.hyper[first + kLrWords + 1] != 0) decay = warming_decay(decay, step);
-  *prepared = {Rule(read<Hyper>(values), step),
+  const Hyper hyper = read<Hyper>(values);
+  *prepared = {Rule(hyper, step),
                noise_key(row.noise_seed + args.noise_salt, step),
                float(factor),
                {float(decay), float(1 - decay)},
+               ratio_limits(ratio_betas(hyper), step),
                false};
 }
 
@@ -127,9 +149,13 @@ HS_INLINE const i64* layout_of(const UpdateRow& row, int operand) {
   return operand == kGrad ? row.grad_layout : operand == kWeight ? row.weight_layout : row.state_layout;
 }
 
+HS_INLINE i64 blocks_per_line(const UpdateRow& row) {
+  return (row.line_length + kBlockSize - 1) / kBlockSize;
+}
+
 // Finds a block and returns its length, which is zero past the tensor's end.
 HS_INLINE int locate(const UpdateRow& row, i64 block, Place& place) {
-  const i64 per_line = (row.line_length + kBlockSize - 1) / kBlockSize;
+  const i64 per_line = blocks_per_line(row);
   const i64 line = is_one_line(row) ? 0 : divided(block, per_line),
             column = (block - line * per_line) * kBlockSize;
   place = {block, line, line * row.line_length + column};

@@ -11,12 +11,11 @@ from halfstep.ops.tensors.layout import is_addressable
 from halfstep.ops.tensors.sharding import whole
 
 BLOCK_SIZE = 128
-MAX_MOMENTS = 3
+MAX_MOMENTS = 4
 HYPER_WORDS = 480
 UPLOAD_WORDS = 500
-PREPARED_BYTES = 144
+PREPARED_BYTES = 152
 PREPARE_SLOTS, SUMMING_SLOTS = 256, 8
-ITEM_LINES = 256
 OPERANDS = 4 + MAX_MOMENTS
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 GRADIENT_CODES = 3
@@ -53,6 +52,7 @@ class Factors(Structure):
         ("column_plane", c_int64),
         ("row_plane", c_int64),
         ("keeps_old_roots", c_int64),
+        ("item_lines", c_int64),
     )
 
 

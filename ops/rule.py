@@ -93,8 +93,8 @@ class Rule:
     and of that direction. `delta` gets them as `h.weight_rms` and `h.direction_rms`, and the struct in `adapt`.
     Without `needs_weight_rms`, the rule ignores the first of them, and that pass need not read the weights.
 
-    `divisor_beta` names the hyperparameter by which the divisor of a relative moment decays, if both are running
-    means. A ratio far beyond what such means can reach then starts again from zero, and cannot drown its block.
+    `ratio_betas` names the hyperparameters by which a relative moment and its divisor decay, if both are running
+    means. A ratio far beyond what such means reach is then cut back, so that it cannot drown the rest of its block.
     """
 
     moments: tuple[Moment, ...]
@@ -106,7 +106,7 @@ class Rule:
     needs_count: bool = field(default=True, kw_only=True)
     needs_lr: bool = field(default=True, kw_only=True)
     needs_weight_rms: bool = field(default=True, kw_only=True)
-    divisor_beta: str | None = field(default=None, kw_only=True)
+    ratio_betas: tuple[str, str] | None = field(default=None, kw_only=True)
     factoring: Factoring | None = field(default=None, kw_only=True)
     direction: Callable[[Hyper, Tensor, Tensor, Tensor, list[Tensor]], Tensor] | None = field(
         default=None, kw_only=True

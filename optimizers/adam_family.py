@@ -36,7 +36,13 @@ def is_factored(group: Group) -> bool:
 def adam_rule(delta: Callable[..., Tensor], cpp_type: str, amsgrad: bool, factored: bool) -> Rule:
     factoring = _FACTORING if factored else None
     return Rule(
-        moments_of(amsgrad), HYPERPARAMETERS, delta, SOURCE, cpp_type, divisor_beta="beta2", factoring=factoring
+        moments_of(amsgrad),
+        HYPERPARAMETERS,
+        delta,
+        SOURCE,
+        cpp_type,
+        ratio_betas=("beta1", "beta2"),
+        factoring=factoring,
     )
 
 

@@ -50,6 +50,8 @@ class Reference:
         factored = option("second_moment") == "factored" and p.dim() > 1 and p.numel() >= 4096
         v = state["v"] = self._factored(state, g, b2) if factored else b2 * state["v"] + (1 - b2) * g * g
         held = (lambda step: step.clamp(-5 * lr, 5 * lr)) if factored else (lambda step: step)
+        if factored:
+            v = torch.maximum(v, torch.minimum(state["r"], state["c"]).view(g.shape) / 2)
         if option("amsgrad"):
             v = state["peak"] = torch.maximum(state["peak"], v)
         c1, c2 = (1 - b1**t, 1 - b2**t) if option("bias_correction", True) else (1, 1)

@@ -35,9 +35,10 @@ HS_INLINE void for_each_vector(const Run& block, Body&& body) {
       group.scales[n] = block.scales[n];
       group.held[n] = held[n];
     });
-    for (int age = 0; age < kRoots; ++age) {
-      group.roots[age] = block.roots[age] + first * kLanes;
-      group.root_factors[age] = block.root_factors[age];
+    HS_UNROLL
+    for (int kind = 0; kind < kRoots; ++kind) {
+      group.roots[kind] = block.roots[kind] + first * kLanes;
+      group.root_factors[kind] = block.root_factors[kind];
     }
     HS_UNROLL
     for (int i = 0; i < kGroup; ++i) body(group, i, first + i);
@@ -54,14 +55,15 @@ HS_INLINE void update_block_in_stages(Run& block, const Prepared& step, float la
     grads[v] = run.gradient(step, i);
   });
 
-  Peaks peaks;
-  for_each_vector(block, [&](const Run&, int, i64 v) {
+  Peaks<> peaks;
+  for_each_vector(block, [&](const Run& run, int i, i64 v) {
     deltas[v] = delta_of(step, weights[v].value, grads[v], moments[v]) * (kLayerwise ? layer_factor : 1);
-    take_roots(moments[v]);
+    run.take_roots(step, i, moments[v]);
     peaks.include(moments[v]);
   });
   float inverses[kMaxMoments];
   choose_scales(block, peaks, moments, inverses);
+  choose_waiting_scales(block, moments, inverses);
 
   // This needs no scale, so the processor has work while it waits for them.
   NoiseStream stream(step.noise_key, first_element, lanes_alternate() ? 2 : 1);

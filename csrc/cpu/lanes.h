@@ -28,6 +28,7 @@ HS_INLINE float scalar_quotient(float x, float divisor) { return x / divisor; }
 HS_INLINE Real fraction16(Bits x) { return to_real(bit_cast<Ints>(x)) * 0x1p-16f; }
 HS_INLINE Ints small_floor(Real x) { return truncate(x); }
 HS_INLINE double sqrt(double x) { return __builtin_sqrt(x); }
+HS_INLINE float root_of(float x) { return __builtin_sqrtf(x); }
 
 HS_INLINE Bits lane_numbers() {
   constexpr u32 numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -73,6 +74,7 @@ namespace halfstep {
 
 HS_INLINE Real at_least(Real x, Real limit) { return max(x, limit); }
 HS_INLINE Real at_least(Real x, float limit) { return max(x, splat(limit)); }
+HS_INLINE Real at_most(Real x, Real limit) { return min(x, limit); }
 HS_INLINE Real at_most(Real x, float limit) { return min(x, splat(limit)); }
 
 HS_INLINE Ints signed_floor(Real size, Real sign) { return times_sign(truncate(size), sign); }

@@ -48,13 +48,13 @@ HS_INLINE double measure_quickly(const ListChunk& chunk, const Tile& tile) {
 
 HS_INLINE double measure_tile(const ListChunk& chunk, float* scratch) {
   const Tile tile(chunk.row.factors, scratch, chunk.in_tensor);
-  if (has_regular_tiles(chunk.row)) {
-    double total;
-    with_source_type(chunk.row.source_dtype,
-                     [&](auto type) { total = measure_quickly<decltype(type)>(chunk, tile); });
-    if (total <= kLargestFloat) return total;
-  }
-  return measure_slowly(chunk, tile, 0, 1);
+  double total;
+  with_source_type(chunk.row.source_dtype, [&](auto type) {
+    using T = decltype(type);
+    total = has_regular_tiles(chunk.row) ? measure_quickly<T>(chunk, tile)
+                                         : measure_lines<T, double>(chunk, tile, 0, 1);
+  });
+  return total <= kLargestFloat ? total : measure_slowly(chunk, tile, 0, 1);
 }
 
 }  // namespace halfstep

@@ -9,23 +9,45 @@
 namespace halfstep {
 
 #if HS_FACTORED
-// A block within one row reads the columns' roots where they lie. Any other has its roots multiplied out.
-// Each row's part is then written in whole vectors, so both sides have a vector to spare.
-HS_INLINE void find_roots(RootWalk walk, Run& run, float (&roots)[2][kBlockSize + kLanes]) {
-  const bool in_one_row = walk.column + kBlockSize <= walk.factors.columns;
-  for (int age = 0; age < kRoots; ++age) {
-    run.roots[age] = in_one_row ? walk.column_roots(age) : roots[age];
-    if (in_one_row) run.root_factors[age] = *walk.row_roots(age);
+using RootSpace = float[kMaxRoots][kBlockSize + kLanes];
+
+// Multiplies out `count` roots of one row, in whole vectors. Both sides have a vector to spare.
+HS_INLINE void write_roots(const RootWalk& walk, int kind, int count, float* roots) {
+  const float row = *walk.row_roots(kind == kOldRoot), *columns = walk.column_roots(kind == kOldRoot);
+  const float column_floor = kFloored ? *walk.column_floor() : 0;
+  for (int i = 0; i < count; i += kLanes) {
+    const Real column = read<Real>(columns + i), root = row * column;
+    write(roots + i, kFloored && kind == kHandedRoot ? floored_root(root, row, column, column_floor) : root);
   }
-  if (in_one_row) return;
+}
+
+// A block within one row reads the columns' roots where they lie, unless the floor may raise some of them.
+HS_INLINE void find_roots(RootWalk walk, Run& run, RootSpace& roots) {
+  if (walk.column + kBlockSize <= walk.factors.columns) {
+    HS_UNROLL
+    for (int kind = 0; kind < kRoots; ++kind) {
+      run.roots[kind] = walk.column_roots(kind == kOldRoot);
+      run.root_factors[kind] = *walk.row_roots(kind == kOldRoot);
+    }
+    if (kFloored && *walk.row_roots(false) < *walk.column_floor()) {
+      write_roots(walk, kHandedRoot, kBlockSize, roots[kHandedRoot]);
+      run.roots[kHandedRoot] = roots[kHandedRoot];
+      run.root_factors[kHandedRoot] = 1;
+    }
+    return;
+  }
   for (int done = 0; done < kBlockSize; walk.next_row()) {
     const bool ended = walk.has_ended();
-    const int count =
-        ended ? kBlockSize - done : lesser(kBlockSize - done, walk.factors.columns - walk.column);
-    for (int age = 0; age < kRoots; ++age) {
-      const float row = ended ? 0 : *walk.row_roots(age), *columns = walk.column_roots(age);
-      for (int i = 0; i < count; i += kLanes)
-        write(roots[age] + done + i, ended ? Real{} : row * read<Real>(columns + i));
+    const int left = kBlockSize - done,
+              count = ended ? left : lesser(left, walk.factors.columns - walk.column);
+    HS_UNROLL
+    for (int kind = 0; kind < kRoots; ++kind) {
+      run.roots[kind] = roots[kind];
+      if (ended) {
+        __builtin_memset(roots[kind] + done, 0, count * sizeof(float));
+      } else {
+        write_roots(walk, kind, count, roots[kind] + done);
+      }
     }
     done += count;
   }
@@ -54,7 +76,7 @@ HS_INLINE void for_each_block(const UpdateArgs& args, const Chunk& chunk, Body&&
       if constexpr (kHasScales<n>) run.scales[n] = row.scales[n][block];
     });
 #if HS_FACTORED
-    alignas(64) float roots[2][kBlockSize + kLanes];
+    alignas(64) RootSpace roots;
     find_roots(RootWalk(row.factors, args.scratch.of(chunk.entry), place.element), run, roots);
 #endif
     body(run, place.element);

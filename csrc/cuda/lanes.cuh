@@ -55,11 +55,13 @@ HS_INLINE Real fraction16(Bits x) { return bit_cast<Real>(x | 0x43000000) - 128;
 
 HS_INLINE double sqrt(double x) { return __dsqrt_rn(x); }
 HS_INLINE Real sqrt(Real x) { return sqrtf(x); }
+HS_INLINE float root_of(float x) { return sqrtf(x); }
 HS_INLINE Real fine_sqrt(Real x) { return rough_sqrt(x); }
 // The divisor must be zero, infinite, or between 2^-126 and 2^126, as any root is.
 HS_INLINE Real quotient(Real x, Real divisor) { return x * reciprocal(divisor); }
 HS_INLINE Real rough_quotient(Real x, Real divisor) { return quotient(x, divisor); }
-HS_INLINE float scalar_quotient(float x, float divisor) { return x / divisor; }
+// The divisor must be at least 2^-124.
+HS_INLINE float scalar_quotient(float x, float divisor) { return quotient(x * 0.25f, divisor * 0.25f); }
 // Both return b when either is NaN, as on the CPU.
 HS_INLINE Real max(Real a, Real b) { return a > b ? a : b; }
 HS_INLINE Real min(Real a, Real b) { return a < b ? a : b; }
@@ -118,7 +120,7 @@ HS_INLINE void store_half(At<fp16> to, Shorts x) { write(address(to), x); }
 // A thread's eight 4-bit codes are one word. All must be read first, and then stored in order.
 template <int Shift>
 HS_INLINE void store_bits(At<Nibbles> to, Bits x) {
-  write(to.run, u32((u64(x >> Shift) << 32 | read<u32>(to.run)) >> 4));
+  write(to.run, __funnelshift_r(read<u32>(to.run), x >> Shift, 4));
 }
 
 constexpr int kThreads = 256;

@@ -45,7 +45,7 @@ HS_INLINE float measure_rows(const ListChunk& chunk, const Tile& tile, float* co
         columns[i] += x * x;
       }
       total += sum;
-      sum = reduce_warp(sum, [](float a, float b) { return a + b; });
+      sum = reduce_warp(sum, Add{});
       if (column == 0 && top + line * kWarps < tile.height)
         global(tile.row_norms)[top + line * kWarps] = sqrt(sum);
     }
@@ -82,15 +82,28 @@ HS_INLINE double measure_quickly(const ListChunk& chunk, const Tile& tile) {
   return reduce_threads(double(total), Add{});
 }
 
+// Most of a warp would lie beyond a narrow tile. A strided row may be a convolution's, and so unevenly
+// spaced.
+HS_INLINE bool is_narrow(const ListRow& row) {
+  return row.factors.columns < 64 && (!row.source_layout || row.factors.stack > 1);
+}
+
 HS_INLINE double measure_tile(const ListChunk& chunk, float* scratch) {
   // In shared memory, the tile takes no registers from the loops.
   __shared__ Tile tile;
   if (threadIdx.x == 0) tile = Tile(chunk.row.factors, scratch, chunk.in_tensor);
   __syncthreads();
-  if (has_regular_tiles(chunk.row)) {
-    const double total = measure_quickly(chunk, tile);
-    if (total <= kLargestFloat) return total;
+  double total;
+  if (has_regular_tiles(chunk.row) && !is_narrow(chunk.row)) {
+    total = measure_quickly(chunk, tile);
+  } else {
+    float share;
+    with_source_type(chunk.row.source_dtype, [&](auto type) {
+      share = measure_lines<decltype(type), float>(chunk, tile, threadIdx.x, kThreads);
+    });
+    total = reduce_threads(share, Add{});
   }
+  if (total <= kLargestFloat) return total;
   return reduce_threads(measure_slowly(chunk, tile, threadIdx.x, kThreads), Add{});
 }
 

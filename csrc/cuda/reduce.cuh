@@ -7,7 +7,10 @@
 namespace halfstep {
 
 struct Add {
-  HS_INLINE double operator()(double a, double b) const { return a + b; }
+  template <class T>
+  HS_INLINE T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 
 template <class T, class Combine>

@@ -1,10 +1,11 @@
 // The CUDA update kernels, for the rule and formats that kernel_config.h names. One thread block takes one
 // chunk, in rounds of one pack for each thread.
+#include "cuda/divider.cuh"
 #include "cuda/packs.cuh"
 #include "cuda/reduce.cuh"
 #include "run.h"
 #if HS_FACTORED
-#include "factored.h"
+#include "cuda/roots.cuh"
 #endif
 
 namespace halfstep {
@@ -36,7 +37,7 @@ constexpr bool kRootsFit = kRoots < 2 || (kPackBits<> <= 320 && !Grad::kScaled);
 constexpr bool kRootsFit = kRoots < 2;
 #endif
 constexpr int kResidentBlocks =
-    kPackBits<> > kMostPackBits || kMoments == 3 || !kRootsFit || kBits<Average::Stored> ? 2 : 3;
+    kPackBits<> > kMostPackBits || kMoments > 2 || !kRootsFit || kBits<Average::Stored> ? 2 : 3;
 #endif
 
 template <int N>
@@ -55,54 +56,6 @@ HS_INLINE void for_each_pack(Registers<>& registers, Body&& body) {
   for_each_operand([&](auto n) { body(n, static_cast<Registers<decltype(n)::value + 1>&>(registers).pack); });
 }
 
-#if HS_FACTORED
-// For a pack at any place. Its roots pass through the staging space, which a rolled loop can index.
-HS_INLINE void find_roots(const UpdateArgs& args, const Chunk& chunk, i64 first,
-                          Pack<float, kLength>* roots) {
-  HS_UNROLL
-  for (int age = 0; age < kRoots; ++age) {
-    RootWalk walk(chunk.row.factors, global(args.scratch.of(chunk.entry)), first);
-    HS_ROLLED
-    for (int i = 0; i < kLength; ++i) {
-      staged<float>(i) = walk.has_ended() ? 0 : *walk.row_roots(age) * *walk.column_roots(age);
-      if (++walk.column == walk.factors.columns) walk.next_row();
-    }
-    HS_UNROLL
-    for (int i = 0; i < kLength; ++i) roots[age].values[i] = staged<float>(i);
-  }
-}
-
-// For the packs of a chunk that lies in one matrix, whose rows are whole packs.
-struct ChunkRoots {
-  const float *rows[2], *columns[2];
-  u32 first_column, width;
-
-  static HS_INLINE bool serves(const Factors& factors, i64 first, i64 count) {
-    const i64 size = factors.rows * factors.columns;
-    return factors.columns % kLength == 0 && factors.columns < 1 << 30 &&
-           (factors.stack == 1 || divided(first, size) == divided(first + count - 1, size));
-  }
-  HS_INLINE void start(const RootWalk& walk) volatile {
-    for (int age = 0; age < kRoots; ++age) {
-      rows[age] = walk.row_roots(age), columns[age] = walk.column_roots(age) - walk.column;
-    }
-    first_column = walk.column, width = walk.factors.columns;
-  }
-  HS_INLINE void find(u32 offset, Pack<float, kLength>* roots) const volatile {
-    const u32 place = first_column + offset, length = width, line = place / length,
-              column = place - line * length;
-    HS_UNROLL
-    for (int age = 0; age < kRoots; ++age) {
-      roots[age].load_words(reinterpret_cast<const char*>(columns[age]), column);
-      const float row = global(rows[age])[line];
-      // Never fused with a later sum, or a strided tensor would get other last bits.
-      HS_UNROLL
-      for (int i = 0; i < kLength; ++i) roots[age].values[i] = __fmul_rn(roots[age].values[i], row);
-    }
-  }
-};
-#endif
-
 // Scaled state is contiguous even beside a strided weight, as in channels_last. The whole rounds then gather
 // the weight and its gradient, if they share a layout.
 template <int N>
@@ -112,48 +65,94 @@ HS_INLINE const i64* gathered_layout(const UpdateRow& row) {
   return kGathered<kGrad> && row.grad_layout == row.weight_layout ? row.grad_layout : nullptr;
 }
 
-// The leading rounds in which every pack is full, and contiguous and aligned unless it is gathered. That is
-// nearly all of the work.
+// Where a pack lies, in packs from the chunk's first element.
+struct PackPlace {
+  u32 packed;
+  u32 padded;   // among gradient codes, whose lines are whole blocks
+  bool is_own;  // and not a neighbour's
+};
+
+// For lines of whole packs that end in a short block. A thread beyond the end repeats the line's last pack,
+// which needs no branch: it leaves the block's peaks as they are, and stores what that pack's own thread
+// does.
+struct ShortLines {
+  u32 missing;  // packs at the end of each line
+  u32 first;    // where in its line the chunk starts
+  Divider padded_length;
+
+  static HS_INLINE bool serves(const UpdateRow& row) {
+    return is_one_line(row) || (row.line_length % kLength == 0 && row.line_length <= kLargestDivisor);
+  }
+  HS_INLINE void start(const UpdateRow& row, const Place& place) volatile {
+    missing = 0;
+    if (is_one_line(row)) return;
+    const u32 length = row.line_length, padding = -length % kBlockSize;
+    missing = padding / kLength;
+    first = u32(place.element - place.line * length) / kLength;
+    padded_length.set((length + padding) / kLength);
+  }
+  HS_INLINE PackPlace find(u32 number) const volatile {
+    if (!kByLines) return {number, number, true};
+    const u32 gap = missing;
+    if (gap == 0) return {number, number, true};
+    const Quotient line = padded_length.divide(first + number);
+    const int beyond = line.rest + gap + 1 - padded_length.divisor;
+    const u32 padded = number - (beyond > 0 ? beyond : 0);
+    return {padded - line.whole * gap, padded, beyond <= 0};
+  }
+};
+
+// The leading rounds in which every pack is full or absent, and contiguous and aligned unless it is gathered.
+// That is nearly all of the work.
 HS_INLINE u32 count_whole_rounds(const UpdateArgs& args, const Chunk& chunk) {
-  bool direct = is_one_line(chunk.row);
+  const UpdateRow& row = chunk.row;
+  bool direct = ShortLines::serves(row);
   for_each_operand([&](auto index) {
     constexpr int n = decltype(index)::value;
-    if (kGathered<n> && gathered_layout(chunk.row)) return;
-    direct &= OperandPack<n>::is_direct(chunk.data(args, n), layout_of(chunk.row, n), 0);
+    if (kGathered<n> && gathered_layout(row)) return;
+    direct &= OperandPack<n>::is_direct(chunk.data(args, n), layout_of(row, n), 0);
   });
-  const i64 first = chunk.first_block(args) * kBlockSize;
-  const i64 count = lesser(args.chunk_blocks * kBlockSize, chunk.row.numel - first);
-#if HS_FACTORED
-  direct = direct && ChunkRoots::serves(chunk.row.factors, first, count);
-#endif
-  return direct ? u32(count) / (kThreads * kLength) : 0;
+  if (!direct) return 0;
+  const i64 blocks = is_one_line(row) ? u64(row.numel) / kBlockSize
+                                      : divided(row.numel, row.line_length) * blocks_per_line(row);
+  return u32(lesser(args.chunk_blocks, blocks - chunk.first_block(args))) / kBlocksPerRound;
 }
 
 // What all threads know of their chunk. In shared memory each of these costs one instruction at each use, and
 // together they leave over 20 registers to the arithmetic.
 struct Rounds {
-  i64 first_block;
+  i64 first_block, first_element;
   u32 whole;
   const i64* layout;  // of the gathered operands
   char* tensors[kOperands];
   char* data[kOperands];  // from the chunk's first element on, unless it is gathered
   float* scales[kOperands];
+  ShortLines lines;
 #if HS_FACTORED
-  ChunkRoots roots;
+  ChunkRoots<kLength> roots;
 #endif
 
   HS_INLINE void start(const UpdateArgs& args, const Chunk& chunk) volatile {
-    const i64 block = chunk.first_block(args), first = block * kBlockSize;
-    const i64* gathered = gathered_layout(chunk.row);
-    first_block = block, whole = count_whole_rounds(args, chunk), layout = gathered;
+    const UpdateRow& row = chunk.row;
+    const i64* gathered = gathered_layout(row);
+    Place place;
+    locate(row, chunk.first_block(args), place);
+    first_block = place.block;
+    first_element = place.element;
+    whole = count_whole_rounds(args, chunk);
+    layout = gathered;
     for_each_operand([&](auto index) {
       constexpr int n = decltype(index)::value;
+      using T = OperandType<n>;
       tensors[n] = chunk.data(args, n);
-      data[n] = chunk.data(args, n) + (kGathered<n> && gathered ? 0 : first / 8 * kBits<OperandType<n>>);
-      if constexpr (kHasScales<n>) scales[n] = chunk.row.scales[n] + block;
+      data[n] = chunk.data(args, n) + (kGathered<n> && gathered ? 0 : place.first<T>(row) * sizeof(T));
+      if constexpr (kHasScales<n>) scales[n] = row.scales[n] + place.block;
     });
+    if (whole == 0) return;
+    if (kByLines) lines.start(row, place);
 #if HS_FACTORED
-    if (whole > 0) roots.start(RootWalk(chunk.row.factors, args.scratch.of(chunk.entry), first));
+    const RootWalk walk(row.factors, args.scratch.of(chunk.entry), place.element);
+    if (!roots.start(walk, args.chunk_blocks * kBlockSize)) whole = 0;
 #endif
   }
 };
@@ -169,20 +168,26 @@ template <bool Writes, class Body>
 HS_INLINE void run_whole_rounds(const volatile Rounds& rounds, Body&& body) {
   const auto& data = rounds.data;
   const auto& scales = rounds.scales;
-  const i64 first = rounds.first_block * kBlockSize;
+  const i64 first = rounds.first_element;
   const u32 packs = rounds.whole * kThreads;
   const bool strided = kGathered<kGrad> && rounds.layout;
   HS_ROLLED
   for (u32 pack_number = threadIdx.x; pack_number < packs; pack_number += kThreads) {
+    const PackPlace place = rounds.lines.find(pack_number);
+    if (!Writes && !place.is_own) continue;
+    const auto address = [&](auto n, auto& pack) {
+      const bool padded = kSame<OperandType<decltype(n)::value>, GradientCode>;
+      return data[n] + u64(padded ? place.padded : place.packed) * pack.kSize;
+    };
     Registers<> registers = {};
     Run run = {};
     with_flag(strided, [&](auto gathers) {
-      if (gathers) stage_offsets(rounds.layout, first + pack_number * kLength);
+      if (gathers) stage_offsets(rounds.layout, first + place.packed * kLength);
       for_each_pack(registers, [&](auto n, auto& pack) {
         if (gathers && kGathered<decltype(n)::value>) {
           pack.gather(data[n]);
         } else if (n != kWeight || !kWritesOutput) {
-          pack.load_words(data[n] + u64(pack_number) * pack.kSize, 0);
+          pack.load_words(address(n, pack), 0);
         }
       });
     });
@@ -192,18 +197,18 @@ HS_INLINE void run_whole_rounds(const volatile Rounds& rounds, Body&& body) {
         run.scales[n] = global(scales[n])[pack_number / kThreadsPerBlock];
     });
 #if HS_FACTORED
-    Pack<float, kLength> roots[2];
-    rounds.roots.find(pack_number * kLength, roots);
-    run.roots[0] = roots[0].values, run.roots[1] = roots[1].values;
+    PackRoots<kLength> roots;
+    rounds.roots.find(place.packed * kLength, roots);
+    roots.lend(run);
 #endif
-    body(run, first + pack_number * kLength);
+    body(run, first + place.packed * kLength);
     if (!Writes) continue;
-    if (kScaledMoments) __syncwarp();  // every thread has read the old scale before one replaces it
+    if (kByLines) __syncwarp();  // every thread has read the old scale and pack before one replaces them
     with_flag(strided, [&](auto gathers) {
       for_each_pack(registers, [&](auto n, auto& pack) {
         if (n == kGrad) return;
         if (gathers && kGathered<decltype(n)::value>) return pack.scatter(data[n]);
-        pack.store_words(data[n] + u64(pack_number) * pack.kSize, 0);
+        pack.store_words(address(n, pack), 0);
       });
       // Or NVRTC 13.0 merges the last stores of both branches into narrow ones.
       if (kGathered<kGrad> && !gathers) asm volatile("" ::: "memory");
@@ -239,9 +244,9 @@ HS_INLINE void run_other_rounds(const UpdateArgs& args, const Chunk& chunk, cons
         run.scales[n] = count > 0 ? global(row.scales[n])[block] : 0;
     });
 #if HS_FACTORED
-    Pack<float, kLength> roots[2];
-    find_roots(args, chunk, place.element + within, roots);
-    run.roots[0] = roots[0].values, run.roots[1] = roots[1].values;
+    PackRoots<kLength> roots;
+    roots.find(args, chunk, place.element + within);
+    roots.lend(run);
 #endif
     body(run, place.element + within);
     if (!Writes) continue;

@@ -56,6 +56,9 @@ struct HalfMoment {
     const Real x = decode_root(from, scale);
     return Squared ? x * x : x;
   }
+  static HS_INLINE float smallest_root(float scale) {
+    return (scale > 0x1p-100f ? scale : 0x1p-100f) * 0x1p-14f;
+  }
   static HS_INLINE BlockScale scale_for(float peak) {
     const u32 scale = (bit_cast<u32>(peak) & kExponentBits) - (14 << 23);
     return {bit_cast<float>(scale), bit_cast<float>((254u << 23) - scale)};
@@ -125,6 +128,7 @@ template <int Width, bool Stochastic>
 struct SquaredCodeMoment : Codes<Width, false> {
   using Base = Codes<Width, false>;
 
+  static HS_INLINE float smallest_root(float scale) { return scale; }
   static HS_INLINE Real decode_root(At<typename Base::Stored> from, float scale) {
     const Real code = Base::load_codes(from);
     return code * code * scale;
@@ -141,7 +145,7 @@ struct SquaredCodeMoment : Codes<Width, false> {
 };
 
 // Code q stands for q scale times the root of the moment at `Divisor`. That ratio has no outliers, so its
-// codes are evenly spaced, and an error in the root cancels in the next step. run.h multiplies and divides.
+// codes are evenly spaced, and the root's rounding cancels in the next step. run.h multiplies and divides.
 template <int Width, bool Stochastic, int Divisor>
 struct RelativeMoment : Codes<Width, true> {
   using Base = Codes<Width, true>;
@@ -158,6 +162,23 @@ struct RelativeMoment : Codes<Width, true> {
     store_bits<8>(to, fixed + (Stochastic ? noise.for_values().bits >> 8 : Bits{} + 0x80));
   }
 };
+
+// By which a relative moment and its divisor decay. Both are 1 if the rule does not say.
+struct Betas {
+  double moment, divisor;
+};
+
+// For the ratio to a scaled root, and to any other. `RelativeMoment.limited` in ops/formats/moments.py
+// explains them.
+struct RatioLimits {
+  float clamped, dropped;
+};
+
+HS_INLINE RatioLimits ratio_limits(Betas betas, i64 step) {
+  if (betas.divisor >= 1 || step < 1) return {0x1p60f, 0x1p60f};
+  const float reach = 1.25f / root_of(1 - betas.divisor), lone = reach * float(1 - betas.moment);
+  return {(lone > 4 ? lone : 4) / root_of(1 - power(betas.divisor, step)), reach};
+}
 
 template <class Format>
 constexpr int kDivisor = -1;

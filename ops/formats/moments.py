@@ -5,6 +5,7 @@ All tensors here are matrices of whole rows, or of one row's whole blocks.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -15,6 +16,7 @@ from torch import Tensor
 from halfstep.ops.abi import BLOCK_SIZE
 from halfstep.ops.formats import nibbles
 from halfstep.ops.formats.rounding import CPP_FLOATS, cpp_bool, narrow, uniform, widen
+from halfstep.ops.rule import bias_correction
 from halfstep.ops.tensors.layout import rows_of
 
 # Smaller blocks are scaled as if they were this large, so that the scale's inverse stays finite.
@@ -86,6 +88,7 @@ class ScaledMoment(MomentFormat):
     """Holds value / scale, and a squared moment by its root. A positive root never rounds to zero."""
 
     scaled = True
+    smallest_root: ClassVar[float] = 1.0  # in units of the scale
 
     def decode(self, stored: Tensor, scales: Tensor) -> Tensor:
         value = _by_block(torch.mul, self._expand(stored.float()), scales)
@@ -97,10 +100,18 @@ class ScaledMoment(MomentFormat):
 
     def encode_finite(self, value: Tensor, dither: Tensor | None) -> tuple[Tensor, Tensor]:
         """A squared moment is given by its root."""
-        peaks = _in_blocks(value if self.squared else value.abs()).amax(2)
-        scales = self._scale_for(peaks.clamp(min=_SMALLEST_PEAK))
+        scales = self._scales_of(value)
         codes = self._compress(_by_block(torch.div, value, scales), dither)
         return self._pack(codes.mul_(value.sign()) if self.squared else codes), scales
+
+    def raised_to_storable(self, root: Tensor) -> Tensor:
+        """Each root, or the smallest positive one that its block can store if that is larger."""
+        scales = self._scales_of(torch.where(root < torch.inf, root, 0))
+        return _by_block(torch.maximum, root, scales * self.smallest_root)
+
+    def _scales_of(self, value: Tensor) -> Tensor:
+        peaks = _in_blocks(value if self.squared else value.abs()).amax(2)
+        return self._scale_for(peaks.clamp(min=_SMALLEST_PEAK))
 
     def _pack(self, codes: Tensor) -> Tensor:
         return codes.to(self.dtype)
@@ -116,6 +127,8 @@ class ScaledMoment(MomentFormat):
 
 
 class HalfMoment(ScaledMoment):
+    smallest_root = 2.0**-14
+
     def cpp_type(self) -> str:
         return f"HalfMoment<{cpp_bool(self.squared)}, {cpp_bool(self.stochastic)}>"
 
@@ -124,7 +137,7 @@ class HalfMoment(ScaledMoment):
         return 2.0**exponents if peaks.device.type == "xla" else exponents.exp2()  # XLA leaves exp2 to the host
 
     def _compress(self, ratio: Tensor, dither: Tensor | None) -> Tensor:
-        return narrow(ratio.clamp(min=2.0**-14) if self.squared else ratio, torch.float16, dither)
+        return narrow(ratio.clamp(min=self.smallest_root) if self.squared else ratio, torch.float16, dither)
 
 
 class ByteMoment(ScaledMoment):
@@ -189,9 +202,32 @@ class RelativeMoment(ScaledMoment):
         kind = RelativeMoment if form.bits == 8 else _RelativeNibbles
         return kind(form.key, form.dtype, False, form.stochastic, divisor=divisor, divisor_position=divisor_position)
 
-    @staticmethod
-    def ratio(value: Tensor, root: Tensor) -> Tensor:
-        return torch.where(root > 0, value / root, 0)
+    def ratio(self, value: Tensor, root: Tensor) -> Tensor:
+        """What is stored of `value`, which is zero where the root is.
+
+        A ratio to a root below the least that can be stored would be read back too large, and could grow for ever.
+        """
+        divisor = root
+        if isinstance(self.divisor, ScaledMoment):
+            divisor = self.divisor.raised_to_storable(root.reshape(rows_of(root.shape))).reshape(root.shape)
+        return torch.where(root > 0, value / divisor, 0)
+
+    def limited(self, value: Tensor, root: Tensor, betas: tuple[float, float], step: Tensor) -> Tensor:
+        """Keeps a running mean near the `root` of the running mean of its squares. They decay by `betas`.
+
+        A scaled root wanders by its rounding, and a small one may sink to a tenth. So the ratio to it is clamped: at a
+        step of 4 lr, or above what one lone gradient gives. With the usual betas, the next step is then under 5 lr.
+
+        Any other root of an idle element sinks without end, and faster than the mean if beta1 > sqrt(beta2). A clamped
+        ratio would set its block's scale for thousands of steps. So it is dropped once it passes 1 / sqrt(1 - beta2),
+        which no gradients reach while beta1 <= beta2.
+        """
+        beta1, beta2 = betas
+        reach = 1.25 / math.sqrt(1 - beta2)
+        if not self.divisor.scaled:
+            return torch.where(value.abs() < reach * root, value, 0)
+        limit = root * (max(4.0, reach * (1 - beta1)) / bias_correction(beta2, step).sqrt()).to(root.dtype)
+        return value.clamp(-limit, limit)
 
     def cpp_type(self) -> str:
         return f"RelativeMoment<{self.bits}, {cpp_bool(self.stochastic)}, {self.divisor_position}>"

@@ -11,6 +11,8 @@ from halfstep.ops.formats.gradients import CODED_GRADIENT
 _TILE_ROWS = 256
 _SMALL_MATRIX = 256  # elements. A convolution under Adafactor is a stack of thousands
 _SMALL_TILE = 8192
+_ITEM_LINES = 256
+_SMALL_ITEM_LINES = 4096  # such lines are less work than finding them is
 _ALIGNMENT = 4  # floats, for the GPU's loads
 _SPARE = 16  # floats, which the CPU's last vector may read
 
@@ -19,15 +21,20 @@ _SPARE = 16  # floats, which the CPU's last vector may read
 class Tiling:
     factors: abi.Factors
     line_length: int  # of the gradient's codes, or 0 if it has none
+    floored: bool  # whether each matrix keeps a number for its floor
 
     @classmethod
-    def of(cls, matrices: Matrices, tile_columns: int, keeps_old_roots: bool, line_length: int) -> Tiling:
+    def of(
+        cls, matrices: Matrices, tile_columns: int, keeps_old_roots: bool, line_length: int, floored: bool
+    ) -> Tiling:
         stack, rows, columns = matrices
         small = 0 < rows * columns <= min(_SMALL_MATRIX, tile_columns) and stack > 1
         tile = (_SMALL_TILE // (rows * columns) if small else 1, _TILE_ROWS, tile_columns)
         bands, strips = max(-(-rows // _TILE_ROWS), 1), max(-(-columns // tile_columns), 1)
-        planes = (-(-stack * lines // _ALIGNMENT) * _ALIGNMENT for lines in (columns, rows))
-        return cls(abi.Factors(*matrices, *tile, bands, strips, *planes, keeps_old_roots), line_length)
+        planes = (_aligned(stack * lines) for lines in (columns, rows))
+        item_lines = _SMALL_ITEM_LINES if small else _ITEM_LINES
+        factors = abi.Factors(*matrices, *tile, bands, strips, *planes, keeps_old_roots, item_lines)
+        return cls(factors, line_length, floored)
 
     @property
     def tiles(self) -> int:
@@ -37,14 +44,14 @@ class Tiling:
     @property
     def line_items(self) -> int:
         f = self.factors
-        return sum(-(-f.stack * lines // abi.ITEM_LINES) for lines in (f.columns, f.rows))
+        return sum(-(-f.stack * lines // f.item_lines) for lines in (f.columns, f.rows))
 
     @property
     def scratch_floats(self) -> int:
         f = self.factors
-        return int(
-            (f.bands + f.keeps_old_roots) * f.column_plane + (f.strips + f.keeps_old_roots) * f.row_plane + _SPARE
-        )
+        columns = (f.bands + f.keeps_old_roots) * f.column_plane
+        rows = (f.strips + f.keeps_old_roots) * f.row_plane
+        return int(columns + rows + _aligned(f.stack) * self.floored + _SPARE)
 
     def extent(self, first: int, stop: int) -> tuple[int, int]:
         """The items of the gradient among which the tiles from `first` to `stop` lie: whole bands of them."""
@@ -59,3 +66,7 @@ class Tiling:
         f = self.factors
         group, band = divmod(number, f.bands)
         return int((min(group * f.tile_matrices, f.stack) * f.rows + band * f.tile_rows) * f.columns)
+
+
+def _aligned(floats: int) -> int:
+    return -(-floats // _ALIGNMENT) * _ALIGNMENT

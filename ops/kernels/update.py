@@ -82,8 +82,9 @@ class SlotTables:
         tiling = None
         if form := storage.factored:
             coded_length = length if storage.gradient.scaled else 0
+            floored = bool(slot.rule.factoring and slot.rule.factoring.min_line_share)
             tiling = Tiling.of(
-                form.matrices(weight.shape), self.runtime.tile_columns, bool(storage.relative), coded_length
+                form.matrices(weight.shape), self.runtime.tile_columns, bool(storage.relative), coded_length, floored
             )
             row.factors, row.whole_rows = tiling.factors, form.matrices(slot.param.shape).rows
             row.row_means, row.column_means = (buffers[key].data_ptr() for key in form.keys)

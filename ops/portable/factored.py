@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -48,9 +48,22 @@ class FactorStep:
         self._roots[False] = self._roots_now()
 
     def roots(self, piece: Piece, old: bool) -> Tensor:
-        row_roots, column_roots = self._roots[old]
+        return self._for_each_element(torch.mul, *self._roots[old], piece)
+
+    def floored_roots(self, piece: Piece, share: float) -> Tensor:
+        """The new roots, with their squares at least this share of the lesser of their row's and column's means."""
+        roots = self.roots(piece, old=False)
+        if not share:
+            return roots
+        rows, columns = ((share * mean).sqrt() for mean in self._means)
+        floors = rows.view(self._row_sums.shape), columns.view(self.column_norms.shape)
+        return torch.maximum(roots, self._for_each_element(torch.minimum, *floors, piece))
+
+    def _for_each_element(
+        self, join: Callable[[Tensor, Tensor], Tensor], of_rows: Tensor, of_columns: Tensor, piece: Piece
+    ) -> Tensor:
         parts = [
-            (row_roots[matrices, rows, None] * column_roots[matrices, None, columns]).flatten()
+            join(of_rows[matrices, rows, None], of_columns[matrices, None, columns]).flatten()
             for _, _, (matrices, rows, columns) in _boxes(piece, self._part)
         ]
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(piece.shape)

@@ -182,8 +182,9 @@ class _TensorStep:
         return grad if self.factor is None else grad * self.factor
 
     def _moments(self, piece: Piece) -> list[Tensor]:
+        line_share = self.rule.factoring.min_line_share if self.rule.factoring else 0.0
         moments = [
-            self.factors.roots(piece, old=False)
+            self.factors.floored_roots(piece, line_share)
             if isinstance(form, FactoredMoment)
             else _decoded(form, piece, self.buffers[form.key], self.buffers.get(form.scale_key))
             for form in self.storage.moments
@@ -217,7 +218,7 @@ class _TensorStep:
         ]
         for position, form in enumerate(forms):
             if isinstance(form, RelativeMoment):
-                held[position] = form.ratio(held[position], held[form.divisor_position])
+                held[position] = self._ratio(piece, form, held[position], held[form.divisor_position])
         if self.storage.scaled:
             # An element whose moments overflowed starts again from zero, so that it cannot spoil its block's scale.
             healthy = sum(held[1:], held[0]).abs() < torch.inf
@@ -231,6 +232,15 @@ class _TensorStep:
                 stored, scales = form.encode(value, dither)
             self._write(piece.stored_as(form.stored_length), form.key, stored)
             self._write(piece.stored_as(blocks_in), form.scale_key, scales)
+
+    def _ratio(self, piece: Piece, form: RelativeMoment, value: Tensor, divisor: Tensor) -> Tensor:
+        """A scaled or factored `divisor` is a root already. The ratio is to the root without a floor."""
+        is_factored = isinstance(form.divisor, FactoredMoment)
+        root = divisor if is_factored or form.divisor.scaled else divisor.sqrt()
+        if self.rule.ratio_betas:
+            beta1, beta2 = (getattr(self.hyper, name) for name in self.rule.ratio_betas)
+            value = form.limited(value, root, (beta1, beta2), self.count.to(scalar_dtype(self.weight.device)))
+        return form.ratio(value, self.factors.roots(piece, old=False) if is_factored else root)
 
     def _read(self, piece: Piece, key: str) -> Any:
         return piece.read(self.buffers[key]) if key else None

@@ -41,7 +41,7 @@ def update_program(rule: Rule, storage: Storage) -> Program:
     moments += ["NoMoment"] * (MAX_MOMENTS - len(moments))
     factored = storage.factored is not None
     line_share = rule.factoring.min_line_share if rule.factoring and factored else 0.0
-    divisor_beta = f"h.{rule.divisor_beta}" if rule.divisor_beta else "1"
+    betas = ", ".join(f"h.{name}" for name in rule.ratio_betas) if rule.ratio_betas else "1, 1"
     lines = [
         f"using Grad = {storage.gradient.cpp_type()};",
         f"using Weight = {storage.weight.cpp_type()};",
@@ -55,7 +55,7 @@ def update_program(rule: Rule, storage: Storage) -> Program:
         f"constexpr bool kMeasuresWeights = {cpp_bool(rule.needs_weight_rms)};",
         f"struct Hyper {{ double {', '.join(('lr', *rule.hyperparameters))}; }};",
         f"constexpr float kRootShare = {line_share**0.5};",
-        f"HS_INLINE double divisor_beta(const Hyper& h) {{ return {divisor_beta}; }}",
+        f"HS_INLINE Betas ratio_betas(const Hyper& h) {{ return {{{betas}}}; }}",
         rule.source or "",
         "" if rule.cpp_type == "Rule" else f"using Rule = {rule.cpp_type};",
     ]

@@ -58,5 +58,7 @@ def lasting_memory(store: StateStore, gradient_bytes: Callable[[Tensor, bool], i
         host += moved + gradient_bytes(param, False) - gradient
         if form := storage.factored:  # the partial sums of its rows and columns
             width = (CpuRuntime if local.is_cpu and not on_gpu else CudaRuntime).tile_columns
-            scratch += 4 * Tiling.of(form.matrices(local.shape), width, bool(storage.relative), 0).scratch_floats
+            floored = bool(recipe.rule.factoring and recipe.rule.factoring.min_line_share)
+            tiling = Tiling.of(form.matrices(local.shape), width, bool(storage.relative), 0, floored)
+            scratch += 4 * tiling.scratch_floats
     return MemoryUse(elements, weights, gradients, state, host, scratch=scratch)

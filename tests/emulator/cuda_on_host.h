@@ -36,6 +36,9 @@ inline bool __any_sync(unsigned mask, bool vote) {
   return vote;
 }
 
+inline unsigned __funnelshift_r(unsigned low, unsigned high, int shift) {
+  return ((unsigned long long)high << 32 | low) >> shift;
+}
 inline double __dsqrt_rn(double x) { return __builtin_sqrt(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 extern "C" float sqrtf(float x), fabsf(float x), copysignf(float size, float sign), fmaxf(float a, float b),

@@ -72,6 +72,10 @@ class EmulatedDriver:
         else:
             self._graph.append(run)
 
+    def current_stream(self):
+        """There is one stream."""
+        return 0
+
     def is_capturing(self):
         return self._graph is not None
 

@@ -26,6 +26,7 @@ def as_convolution(tensor):
 # For a weight and for its gradient: the shape that is allocated, and the view of it that the kernel gets.
 LAYOUTS = {
     "several chunks of whole packs": 2 * [((70, 512), whole)],
+    "rows that end in a short block": 2 * [((53, 264), whole)],
     "rows that end in a tail": 2 * [((33, 131), whole)],
     "a tail alone": 2 * [((5,), whole)],
     "no dimensions": 2 * [((), whole)],

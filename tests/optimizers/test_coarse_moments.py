@@ -25,18 +25,25 @@ def build(backend, moments, shapes=SHAPES, **options):
     return halfstep.AdamW(params, lr=0.01, moments=moments, backend=backend.option, **options)
 
 
+def storable(root):
+    """Each root, or the least that four bits can hold beside its block's largest."""
+    blocks = root.reshape(len(root) if root.dim() > 1 else 1, -1).split(128, dim=1)
+    return torch.cat([block.maximum(block.amax(1, keepdim=True) / 15**2) for block in blocks], 1).view(root.shape)
+
+
 def moments_of(optimizer):
     """For each parameter, the ratio of the first moment to the root of the second, and that root."""
     states = optimizer.export_state_dict()["state"].values()
     pairs = [(state["exp_avg"].cpu().double(), state["exp_avg_sq"].cpu().double().sqrt()) for state in states]
-    return [value for first, root in pairs for value in (first / root, root)]
+    return [value for first, root in pairs for value in (first / storable(root), root)]
 
 
 def test_int4_holds_every_element_within_one_code(backend):
     optimizer = build(backend, "int4")
     reference = Reference("AdamW", params_of(optimizer), lr=0.01)
     take_steps(optimizer, [1], reference)
-    exact = [value for state in reference.state for value in (state["m"] / state["v"].sqrt(), state["v"].sqrt())]
+    pairs = [(state["m"], state["v"].sqrt()) for state in reference.state]
+    exact = [value for first, root in pairs for value in (first / storable(root), root)]
     spacings = [lambda ratio: 7 * ratio, lambda root: 15 * root.sqrt()] * len(SHAPES)
     for held, value, code_of in zip(moments_of(optimizer), exact, spacings, strict=True):
         rows = [t.reshape(len(t) if t.dim() > 1 else 1, -1) for t in (held, value)]

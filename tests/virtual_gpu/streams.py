@@ -63,6 +63,7 @@ def install():
         synchronize=lambda device=None: native.device().synchronize_device(_index(device)),
         _sleep=lambda cycles: native.device().start_sleep(),
     )
+    torch._C._cuda_getCurrentRawStream = lambda index: torch.cuda.current_stream(index).cuda_stream
 
 
 def _follow_the_program():
