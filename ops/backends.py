@@ -74,8 +74,6 @@ def _checked_runtime(tensors: Sequence[Tensor], updates: Sequence[Stage], group:
             raise KernelError("There are no kernels that work across devices.")
         if not is_addressable(tensor):
             raise KernelError(f"The kernels cannot address the values of this {type(tensor).__name__}.")
-    if any(rule.source is None for rule, _ in updates):
-        raise KernelError("This optimizer's rule has no C++ source.")
     _check_once(runtime, None, lambda: self_check.check_lists(runtime))
     for update in updates:
         _check_once(runtime, update, functools.partial(self_check.check_update, runtime, *update, group))

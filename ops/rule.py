@@ -179,4 +179,6 @@ class TwoStageRule(Rule):
 
 def bias_correction(beta: float, step: Tensor) -> Tensor:
     """1 - beta^step, accurate even where the device has no float64."""
+    if not isinstance(step, Tensor):  # it is being traced, and kernels work this out in float64
+        return 1 - beta**step
     return -torch.expm1(step * math.log(beta)) if beta > 0 else torch.ones_like(step)

@@ -12,11 +12,11 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from halfstep.errors import ConfigError
-from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Factoring, Hyper, Moment, Rule
+from halfstep.ops.tensors.sharding import whole
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common.keywords import FusedOptions, describe_options
-from halfstep.optimizers.common.options import Group, parse_flag, parse_in_range, parse_number, parse_option
+from halfstep.optimizers.common.options import Group, hyper_of, parse_flag, parse_in_range, parse_number, parse_option
 from halfstep.optimizers.common.parameters import parameters_of
 from halfstep.optimizers.registration import FusedConfig, register_optimizer
 
@@ -93,6 +93,22 @@ class Adafactor(FusedOptimizer):
             raise ConfigError(f"decay_rate must be from -100 to 0, such as -0.8, not {group['decay_rate']!r}.")
         return _rule(group["beta1"] is not None, not group["relative_step"], bool(group["scale_parameter"]))
 
+    def last_rate(self, group: Group) -> float:
+        """Returns the `a` of the group's first parameter at the last step, for a log. It waits for the device."""
+        param = next(iter(group["params"]), None)
+        if "step" not in self.state.get(param, {}):
+            return 0.0
+        step = whole(self.state[param]["step"]).clamp(min=1)
+        h = hyper_of(group, self.rule(group))
+        rate = float(_rate(h, step))
+        if group["scale_parameter"]:
+            rate *= max(h.eps2, float(whole(self.full_precision(param).square().mean()).sqrt()))
+        return rate
+
+    def _get_lr(self, group: Group, state: Any) -> float:
+        """What transformers' `AdafactorSchedule` calls."""
+        return self.last_rate(group)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         for param in parameters_of(self.param_groups):
@@ -118,12 +134,19 @@ def _direction(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: li
     return grad / (moments[-1] if h.factored else moments[-1].sqrt()).clamp(min=_SMALLEST_ROOT)
 
 
+def _rate(h: Hyper, step: Tensor) -> Any:
+    return step.rsqrt().clamp(max=1e-6 * step if h.warmup_init else 0.01) if h.relative_step else h.lr
+
+
 def _delta(scales: bool, h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-    size = step.rsqrt().clamp(max=1e-6 * step if h.warmup_init else 0.01) if h.relative_step else h.lr
+    size = _rate(h, step)
     size = size * h.weight_rms.clamp(min=h.eps2) if scales else size
-    change = size / (h.direction_rms / h.clip_threshold).clamp(min=1) * _direction(h, step, weight, grad, moments)
+    clipped = size / (h.direction_rms / h.clip_threshold).clamp(min=1)
+    direction = _direction(h, step, weight, grad, moments)
     if len(moments) == 2:
-        change = moments[0] = h.beta1 * moments[0] + (1 - h.beta1) * change
+        change = moments[0] = h.beta1 * moments[0] + (1 - h.beta1) * clipped * direction
+    else:
+        change = clipped * direction
     return -size * h.weight_decay * weight - change
 
 
@@ -133,8 +156,6 @@ def _rule(momentum: bool, needs_lr: bool, scales: bool) -> Rule:
         (*[Moment("exp_avg")] * momentum, Moment("exp_avg_sq", squared=True)),
         (*_HYPERPARAMETERS, *["beta1"] * momentum),
         functools.partial(_delta, scales),
-        '#include "rules/adafactor.h"',
-        f"Adafactor<{cpp_bool(momentum)}, {cpp_bool(scales)}>",
         needs_lr=needs_lr,
         needs_weight_rms=scales,
         factoring=Factoring("exp_avg_sq", _averaging, everywhere=True, min_line_share=0.0),

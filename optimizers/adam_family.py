@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,10 +11,10 @@ from torch import Tensor
 
 from halfstep.errors import ConfigError
 from halfstep.ops.rule import Factoring, Hyper, Moment, Rule, bias_correction
+from halfstep.optimizers.cautious import cautious_defaults, decaying
 from halfstep.optimizers.common.options import Group, parse_option
 from halfstep.optimizers.registration import FusedConfig
 
-SOURCE = '#include "rules/adam.h"'
 HYPERPARAMETERS = ("beta1", "beta2", "eps", "weight_decay")
 
 _LARGEST_FACTORED_STEP = 5  # in units of lr
@@ -26,24 +26,16 @@ def moments_of(amsgrad: bool = False) -> tuple[Moment, ...]:
     return Moment("exp_avg", relative_to="exp_avg_sq"), Moment("exp_avg_sq", squared=True), *maximum
 
 
-def is_factored(group: Group) -> bool:
-    factored = "second_moment" in group and parse_option("second_moment", group["second_moment"], "") == "factored"
-    if factored and group.get("amsgrad"):
+def has_amsgrad(group: Group) -> bool:
+    amsgrad = group.get("amsgrad", False)
+    if amsgrad and group.get("second_moment") == "factored":
         raise ConfigError("amsgrad keeps a maximum for each element, so it needs second_moment='full'.")
-    return factored
+    return amsgrad
 
 
-def adam_rule(delta: Callable[..., Tensor], cpp_type: str, amsgrad: bool, factored: bool) -> Rule:
-    factoring = _FACTORING if factored else None
-    return Rule(
-        moments_of(amsgrad),
-        HYPERPARAMETERS,
-        delta,
-        SOURCE,
-        cpp_type,
-        ratio_betas=("beta1", "beta2"),
-        factoring=factoring,
-    )
+def adam_rule(delta: Callable[..., Tensor], amsgrad: bool = False) -> Rule:
+    factoring = None if amsgrad else _FACTORING
+    return Rule(moments_of(amsgrad), HYPERPARAMETERS, delta, ratio_betas=("beta1", "beta2"), factoring=factoring)
 
 
 def advance(h: Hyper, grad: Tensor, moments: list[Tensor], grad_weight: float | None = None) -> tuple[Tensor, Tensor]:
@@ -57,14 +49,15 @@ def advance(h: Hyper, grad: Tensor, moments: list[Tensor], grad_weight: float | 
     return moments[0], moments[-1].sqrt()
 
 
-def change(h: Hyper, ratio: Tensor, step_size: Tensor, weight: Tensor, decay_rate: Tensor) -> Tensor:
-    """-step_size ratio - decay_rate wd weight, in the place of `ratio`."""
-    step = ratio.mul_(-step_size)
+def change(h: Hyper, ratio: Tensor, step_size: Tensor, weight: Tensor, decay_rate: Tensor, cautious: bool) -> Tensor:
+    """-step_size ratio - decay_rate wd weight. It may overwrite `ratio`."""
+    decay = -(decay_rate * h.weight_decay) * decaying(weight, ratio, cautious)
+    step = ratio.mul_(step_size)
     if h.factored:
         # A lone gradient can be far above the means of its row and column. One that is not finite stays so.
         largest = (_LARGEST_FACTORED_STEP * h.lr).to(step.dtype)
         step = step.clamp(-largest, largest).add_(step * 0)
-    return step.addcmul_(weight, decay_rate.to(step.dtype), value=-h.weight_decay)
+    return decay.sub_(step)
 
 
 def corrections(h: Hyper, step: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,8 +66,9 @@ def corrections(h: Hyper, step: Tensor) -> tuple[Tensor, Tensor]:
     return h.lr * root / bias_correction(h.beta1, step), root
 
 
-def adam_defaults(lr: Any, betas: Any, eps: Any, weight_decay: Any) -> dict[str, Any]:
-    return {"lr": lr, "betas": parse_option("betas", betas, (0.9, 0.999)), "eps": eps, "weight_decay": weight_decay}
+def adam_defaults(lr: Any, betas: Any, eps: Any, weight_decay: Any, cautious_decay: Any = False) -> Group:
+    numbers = {"lr": lr, "betas": parse_option("betas", betas, (0.9, 0.999)), "eps": eps, "weight_decay": weight_decay}
+    return numbers | cautious_defaults(cautious_decay)
 
 
 @dataclass
@@ -102,3 +96,5 @@ class AdamFamilyConfig(FusedConfig):
 @dataclass
 class AdamConfig(AdamFamilyConfig):
     """For the Adams proper, which LAMB is not."""
+
+    cautious_decay: bool = field(default=False, kw_only=True)

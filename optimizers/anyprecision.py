@@ -12,6 +12,7 @@ from halfstep.ops.rule import Rule
 from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.adamw import adamw_rule
 from halfstep.optimizers.base import FusedOptimizer
+from halfstep.optimizers.cautious import is_cautious
 from halfstep.optimizers.common.keywords import Betas, Moments, Weights, describe_options
 from halfstep.optimizers.common.options import CHOICES, Group, moments_name, parse_flag, parse_float_name
 from halfstep.optimizers.registration import register_optimizer
@@ -38,6 +39,7 @@ class AnyPrecisionAdamW(FusedOptimizer):
 
     The dtypes may be given by name; float16 moments are block-scaled. If `moments` or `weights` is given, it
     wins over the dtypes and `use_kahan_summation`.
+    `cautious_decay` decays only the weights that the update moves toward zero.
     """
 
     built_options = (*CHOICES, "use_kahan_summation", *_DTYPE_OPTIONS)
@@ -55,12 +57,13 @@ class AnyPrecisionAdamW(FusedOptimizer):
         compensation_buffer_dtype: torch.dtype | str = torch.bfloat16,
         *,
         amsgrad: bool = False,
+        cautious_decay: bool = False,
         moments: Moments | None = None,
         weights: Weights | None = None,
         **options: Any,
     ) -> None:
         defaults = {
-            **adam.adam_defaults(lr, betas, eps, weight_decay),
+            **adam.adam_defaults(lr, betas, eps, weight_decay, cautious_decay),
             **dict(zip(_DTYPE_OPTIONS, (momentum_dtype, variance_dtype, compensation_buffer_dtype), strict=True)),
             "use_kahan_summation": parse_flag("use_kahan_summation", use_kahan_summation),
             "amsgrad": parse_flag("amsgrad", amsgrad),
@@ -70,7 +73,7 @@ class AnyPrecisionAdamW(FusedOptimizer):
         super().__init__(params, defaults, moments=moments, weights=weights, **options)
 
     def rule(self, group: Group) -> Rule:
-        return adamw_rule(group["amsgrad"], False, adam.is_factored(group))
+        return adamw_rule(adam.has_amsgrad(group), False, is_cautious(group))
 
     def recipe_for(self, group: Group) -> Recipe:
         rule = self.rule(group)

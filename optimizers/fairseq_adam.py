@@ -10,10 +10,10 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from halfstep.errors import ConfigError
-from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.base import FusedOptimizer
+from halfstep.optimizers.cautious import is_cautious
 from halfstep.optimizers.common.keywords import Betas, FusedOptions, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
@@ -51,7 +51,9 @@ class PortableAdamConfig(_PresetConfig):
 class FairseqAdam(FusedOptimizer):
     """Adam with decoupled decay, in which eps is added before the bias correction:
 
-    p <- p (1 - lr wd) - a m / (sqrt(v) + eps)        a = lr sqrt(1 - b2^t) / (1 - b1^t)
+        p <- p (1 - lr wd) - a m / (sqrt(v) + eps)        a = lr sqrt(1 - b2^t) / (1 - b1^t)
+
+    `cautious_decay` decays only the weights that the update moves toward zero.
     """
 
     def __init__(
@@ -62,22 +64,24 @@ class FairseqAdam(FusedOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         amsgrad: bool = False,
+        *,
+        cautious_decay: bool = False,
         **options: Unpack[FusedOptions],
     ) -> None:
         defaults = {
-            **adam.adam_defaults(lr, betas, eps, weight_decay),
+            **adam.adam_defaults(lr, betas, eps, weight_decay, cautious_decay),
             "amsgrad": parse_flag("amsgrad", amsgrad),
         }
         super().__init__(params, defaults, **options)
 
     def rule(self, group: Group) -> Rule:
-        return _rule(group["amsgrad"], adam.is_factored(group))
+        return _rule(adam.has_amsgrad(group), is_cautious(group))
 
 
 @functools.cache
-def _rule(amsgrad: bool, factored: bool) -> Rule:
+def _rule(amsgrad: bool, cautious: bool) -> Rule:
     def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
         first, root = adam.advance(h, grad, moments)
-        return adam.change(h, first / (root + h.eps), adam.corrections(h, step)[0], weight, h.lr)
+        return adam.change(h, first / (root + h.eps), adam.corrections(h, step)[0], weight, h.lr, cautious)
 
-    return adam.adam_rule(delta, f"FairseqAdam<{cpp_bool(amsgrad)}>", amsgrad, factored)
+    return adam.adam_rule(delta, amsgrad)

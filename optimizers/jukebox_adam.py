@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import Unpack
 
-from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.base import FusedOptimizer
+from halfstep.optimizers.cautious import is_cautious
 from halfstep.optimizers.common.keywords import Betas, FusedOptions, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag
 from halfstep.optimizers.registration import register_optimizer
@@ -31,7 +31,7 @@ class JukeboxAdam(FusedOptimizer):
 
         p <- p - a (m / d + wd p)        a = lr sqrt(1 - b2^t) / (1 - b1^t)        d = sqrt(v) + eps
 
-    `eps_inside_sqrt` makes d = sqrt(v + eps).
+    `eps_inside_sqrt` makes d = sqrt(v + eps). `cautious_decay` decays only the weights that the update moves toward zero.
     """
 
     def __init__(
@@ -43,24 +43,28 @@ class JukeboxAdam(FusedOptimizer):
         weight_decay: float = 0.0,
         bias_correction: bool = True,
         eps_inside_sqrt: bool = False,
+        *,
+        cautious_decay: bool = False,
         **options: Unpack[FusedOptions],
     ) -> None:
-        defaults = adam.adam_defaults(lr, betas, eps, weight_decay)
+        defaults = adam.adam_defaults(lr, betas, eps, weight_decay, cautious_decay)
         defaults["bias_correction"] = parse_flag("bias_correction", bias_correction)
         defaults["eps_inside_sqrt"] = parse_flag("eps_inside_sqrt", eps_inside_sqrt)
         super().__init__(params, defaults, **options)
 
     def rule(self, group: Group) -> Rule:
-        return _rule(group["bias_correction"], group["eps_inside_sqrt"], adam.is_factored(group))
+        return _rule(group["bias_correction"], group["eps_inside_sqrt"], is_cautious(group))
 
 
 @functools.cache
-def _rule(bias_correction: bool, eps_inside_sqrt: bool, factored: bool) -> Rule:
+def _rule(bias_correction: bool, eps_inside_sqrt: bool, cautious: bool) -> Rule:
     def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
         first, root = adam.advance(h, grad, moments)
-        denominator = (root * root + h.eps).sqrt() if eps_inside_sqrt else root + h.eps
+        if eps_inside_sqrt:
+            denominator = ((root * root if h.factored else moments[1]) + h.eps).sqrt()
+        else:
+            denominator = root + h.eps
         step_size = adam.corrections(h, step)[0] if bias_correction else h.lr
-        return adam.change(h, first / denominator, step_size, weight, step_size)
+        return adam.change(h, first / denominator, step_size, weight, step_size, cautious)
 
-    cpp_type = f"JukeboxAdam<{cpp_bool(bias_correction)}, {cpp_bool(eps_inside_sqrt)}>"
-    return adam.adam_rule(delta, cpp_type, amsgrad=False, factored=factored)
+    return adam.adam_rule(delta)

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.ops import rule as rules
-from halfstep.ops.rule import Hyper, Rule
+from halfstep.ops.rule import Hyper, Rule, bias_correction
 from halfstep.optimizers import adam_family as adam
 from halfstep.optimizers.base import FusedOptimizer
 from halfstep.optimizers.common.keywords import Betas, describe_options
@@ -64,11 +63,12 @@ class LAMB(FusedOptimizer):
 
 
 def _delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-    grad = grad if h.adam_w_mode else grad + h.weight_decay * weight
-    first, root = adam.advance(h, grad, moments, None if h.grad_averaging else 1.0)
-    c1, c2 = (rules.bias_correction(beta if h.bias_correction else 0, step) for beta in (h.beta1, h.beta2))
-    direction = c2.sqrt() / c1 * (first / (root + h.eps * c2.sqrt()))
-    return direction + h.weight_decay * weight if h.adam_w_mode else direction
+    # The flags choose only numbers, so one kernel serves them all at no cost for each element.
+    coupled, decoupled = (0.0, h.weight_decay) if h.adam_w_mode else (h.weight_decay, 0.0)
+    grad_weight = 1 - h.beta1 if h.grad_averaging else 1.0
+    c1, c2 = (bias_correction(beta if h.bias_correction else 0, step) for beta in (h.beta1, h.beta2))
+    first, root = adam.advance(h, grad.add(weight, alpha=coupled), moments, grad_weight)
+    return (c2.sqrt() / c1 * (first / (root + h.eps * c2.sqrt()))).add_(weight, alpha=decoupled)
 
 
 def _layer_factor(h: Hyper, weight_norm: Tensor, delta_norm: Tensor) -> Tensor:
@@ -77,6 +77,4 @@ def _layer_factor(h: Hyper, weight_norm: Tensor, delta_norm: Tensor) -> Tensor:
     return -h.lr * torch.where((weight_norm > 0) & (delta_norm > 0), weight_norm / delta_norm, 1)
 
 
-_RULE = Rule(
-    adam.moments_of(), (*adam.HYPERPARAMETERS, *_FLAGS), _delta, '#include "rules/lamb.h"', "Lamb", _layer_factor
-)
+_RULE = Rule(adam.moments_of(), (*adam.HYPERPARAMETERS, *_FLAGS), _delta, layer_factor=_layer_factor)

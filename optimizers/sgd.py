@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
@@ -73,15 +72,16 @@ class SGD(FusedOptimizer):
 
 
 def _delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-    grad = (-grad if h.maximize else grad) + h.weight_decay * weight
+    # The flags choose only numbers, so one kernel serves them all at no cost for each element.
+    grad = (grad * (-1 if h.maximize else 1)).add_(weight, alpha=h.weight_decay)
     if not moments:
         return -h.lr * grad
-    moments[0] = torch.where(step == 1, grad, h.momentum * moments[0] + (1 - h.dampening) * grad)
-    return -h.lr * (grad + h.momentum * moments[0] if h.nesterov else moments[0])
+    started = (step > 1).to(step.dtype)
+    moments[0] = started * h.momentum * moments[0] + (1 - started * h.dampening) * grad
+    grad_share, buffer_share = (1, h.momentum) if h.nesterov else (0, 1)
+    return -h.lr * (grad * grad_share).add_(moments[0], alpha=buffer_share)
 
 
 _HYPERPARAMETERS = ("momentum", "dampening", "weight_decay", "nesterov", "maximize")
-_PLAIN, _WITH_MOMENTUM = (
-    Rule(moments, _HYPERPARAMETERS, _delta, '#include "rules/sgd.h"', cpp_type, needs_count=False)
-    for moments, cpp_type in (((), "Sgd<false>"), ((Moment("momentum_buffer"),), "Sgd<true>"))
-)
+_PLAIN = Rule((), _HYPERPARAMETERS, _delta, needs_count=False)
+_WITH_MOMENTUM = Rule((Moment("momentum_buffer"),), _HYPERPARAMETERS, _delta, needs_count=False)

@@ -37,17 +37,18 @@ from halfstep.ops.step.slot import Slot
 _CPU = torch.device("cpu")
 _CLIPPING = "factor for each tensor"
 _LIST_CASES = (((9001,), "plain"), ((777,), "odd"), ((3, 5, 14), "strided"))
-# Whole rounds and then whole packs; lines that end in a short block; odd addresses; strides in short lines, and in
-# whole rounds and blocks.
+# Whole rounds and then whole packs; lines that end in a short block, and in one of whole packs; odd addresses; strides
+# in short lines, and in whole rounds and blocks.
 _UPDATE_CASES = (
     ((3, 1408), "plain"),
     ((5, 131), "plain"),
+    ((6, 264), "plain"),
     ((2, 256), "odd"),
     ((2, 6, 5, 7), "strided"),
     ((1, 16, 12, 11), "strided"),
 )
-# Two bands of tiles; matrices too large to share a tile.
-_FACTORED_CASES = (((259, 8), "plain"), ((2, 9, 33), "strided"))
+# Two bands of tiles; matrices too large to share a tile; packs that span small matrices.
+_FACTORED_CASES = (((259, 8), "plain"), ((2, 9, 33), "strided"), ((20, 13, 3, 3), "plain"))
 _HYPERPARAMETERS = {
     "beta1": 0.83,
     "beta2": 0.94,
@@ -196,7 +197,8 @@ def _scratch_slot(
         state[storage.average.key] = _wave(shape, 5).clamp(max=0).to(storage.average.dtype)  # half have not started
     for phase, form in enumerate(storage.moments, start=2):
         if isinstance(form, FactoredMoment):
-            state.update({key: 0.01 * _wave(lines, phase) + 0.02 for key, (lines, _) in form.tensors(shape).items()})
+            for key, (lines, _) in form.tensors(shape).items():
+                state[key] = 0.02 * (3 * _wave(lines, phase)).exp()  # so uneven that the root's floor is reached
             continue
         value = 0.1 * _wave(grid if form.scaled else shape, phase)
         state[form.key], state[form.scale_key] = form.encode(value * value + 1e-3 if form.squared else value)

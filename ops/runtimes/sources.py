@@ -10,6 +10,7 @@ from halfstep.ops.abi import MAX_MOMENTS
 from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.formats.storage import Storage
 from halfstep.ops.rule import Rule
+from halfstep.ops.tracing.rules import source_of
 
 CSRC = Path(__file__).parents[2] / "csrc"
 CONFIG_HEADER = "kernel_config.h"
@@ -56,7 +57,6 @@ def update_program(rule: Rule, storage: Storage) -> Program:
         f"struct Hyper {{ double {', '.join(('lr', *rule.hyperparameters))}; }};",
         f"constexpr float kRootShare = {line_share**0.5};",
         f"HS_INLINE Betas ratio_betas(const Hyper& h) {{ return {{{betas}}}; }}",
-        rule.source or "",
-        "" if rule.cpp_type == "Rule" else f"using Rule = {rule.cpp_type};",
+        source_of(rule),
     ]
     return Program("update", "\n".join(lines) + "\n")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -13,7 +14,8 @@ import torch
 
 from halfstep.ops.tracing.values import Value, call
 
-_IMMUTABLE = (numbers.Number, str, type(None), torch.dtype, type, ModuleType, BuiltinFunctionType)
+_IMMUTABLE = (numbers.Number, str, type(None), torch.dtype, BuiltinFunctionType)
+_LIBRARIES = {"torch", "numpy", "halfstep", *sys.stdlib_module_names}
 
 
 def _recording(function: Callable[..., float], name: str) -> Callable[..., Any]:
@@ -53,7 +55,7 @@ class Surroundings:
         if isinstance(value, functools.partial):
             keywords = {name: self.stand_in(keyword) for name, keyword in value.keywords.items()}
             return functools.partial(self.stand_in(value.func), *map(self.stand_in, value.args), **keywords)
-        self._has_mutable |= not isinstance(value, _IMMUTABLE)
+        self._has_mutable |= not _is_fixed(value)
         return value
 
     def note(self, place: Any, read: Callable[[], Any]) -> Any:
@@ -73,6 +75,15 @@ class Surroundings:
         for cell, original in zip(cells, function.__closure__ or (), strict=True):
             cell.cell_contents = self.note(id(original), functools.partial(getattr, original, "cell_contents"))
         return copy
+
+
+def _is_fixed(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(_is_fixed(item) for item in value)
+    if isinstance(value, (ModuleType, type)):  # a user's own may hold settings
+        module = value.__name__ if isinstance(value, ModuleType) else value.__module__
+        return module.partition(".")[0] in _LIBRARIES
+    return isinstance(value, _IMMUTABLE)
 
 
 class _Globals(dict[str, Any]):

@@ -20,6 +20,7 @@ from halfstep.ops.step.phases import Stages
 from halfstep.ops.step.slot import Slot
 from halfstep.optimizers.adamw import adamw_rule
 from halfstep.optimizers.base import FusedOptimizer
+from halfstep.optimizers.cautious import is_cautious
 from halfstep.optimizers.common.keywords import Betas, FusedOptions, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag, parse_in_range, parse_option
 from halfstep.optimizers.muon import batches, grouping, saved_split, torch_state
@@ -138,10 +139,10 @@ class Muon(FusedOptimizer):
 
     def rule(self, group: Group) -> Rule:
         if group["algorithm"] == "adamw":
-            return adamw_rule(group.get("amsgrad", False), group.get("maximize", False))
+            return adamw_rule(group.get("amsgrad", False), group.get("maximize", False), is_cautious(group))
         if group["algorithm"] != "muon":
             raise ConfigError(describe_unknown("algorithm", group["algorithm"], ("muon", "adamw")))
-        return muon_rule(group["matmul_dtype"])
+        return muon_rule(group["matmul_dtype"], is_cautious(group))
 
     def describe(self) -> str:
         """A table of the parameters: which algorithm each gets, and which matrices Muon sees in it."""

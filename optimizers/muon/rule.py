@@ -1,4 +1,4 @@
-"""The element-wise work before and after the matrix products. csrc/rules/muon.h has the same in C++."""
+"""The element-wise work before and after the matrix products."""
 
 from __future__ import annotations
 
@@ -8,39 +8,43 @@ import torch
 from torch import Tensor
 
 from halfstep.errors import ConfigError, describe_unknown
-from halfstep.ops.rule import Hyper, Moment, Rule, TwoStageRule
+from halfstep.ops.rule import Hyper, Moment, RowState, Rule, TwoStageRule
+from halfstep.optimizers.cautious import decaying
+from halfstep.optimizers.muon.matrices import Treatment
 from halfstep.torch_compat import cpu_multiplies
 
 MATMUL_DTYPES = {"auto": None, "bf16": torch.bfloat16, "fp32": torch.float32}
-_SOURCE = '#include "rules/muon.h"'
+ROW_KEY = "row_avg_sq"
 
 
 def _direction(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-    news = (1 - h.momentum) * grad.nan_to_num(0, 0, 0)
-    moments[0] = h.momentum * moments[0] + news
-    return h.momentum * moments[0] + news if h.nesterov else moments[0]
-
-
-def _step(h: Hyper, step: Tensor, weight: Tensor, direction: Tensor, moments: list[Tensor]) -> Tensor:
-    return -h.lr * h.weight_decay * weight - h.lr * direction
-
-
-_STEP = Rule((), ("weight_decay",), _step, _SOURCE, "MuonStep")
+    grad = grad.nan_to_num(0, 0, 0)  # the products would spread one bad element over the whole matrix
+    moments[0] = (h.momentum * moments[0]).add_(grad, alpha=1 - h.momentum)
+    buffer_share, grad_share = (h.momentum, 1 - h.momentum) if h.nesterov else (1, 0)
+    return (buffer_share * moments[0]).add_(grad, alpha=grad_share)
 
 
 @functools.cache
-def muon_rule(matmul_dtype: str) -> TwoStageRule:
+def _second_stage(cautious: bool) -> Rule:
+    def delta(h: Hyper, step: Tensor, weight: Tensor, direction: Tensor, moments: list[Tensor]) -> Tensor:
+        return -h.lr * h.weight_decay * decaying(weight, direction, cautious) - h.lr * direction
+
+    return Rule((), ("weight_decay",), delta)
+
+
+@functools.cache
+def muon_rule(matmul_dtype: str, cautious: bool = False, rows_of: Treatment | None = None) -> TwoStageRule:
+    """With `rows_of`, it keeps NorMuon's number for each row of the matrices that this treatment sees."""
     if matmul_dtype not in MATMUL_DTYPES:
         raise ConfigError(describe_unknown("matmul_dtype", matmul_dtype, MATMUL_DTYPES))
     return TwoStageRule(
         (Moment("momentum_buffer"),),
         ("momentum", "nesterov"),
         _direction,
-        _SOURCE,
-        "MuonDirection",
         needs_count=False,
-        second=_STEP,
+        second=_second_stage(cautious),
         scratch_dtype=lambda device: MATMUL_DTYPES[matmul_dtype] or fastest_dtype(device),
+        row_state=(RowState(ROW_KEY, rows_of.rows_shape),) if rows_of else (),
     )
 
 
