@@ -57,9 +57,8 @@ class AdamW(FusedOptimizer):
         if differentiable:
             raise ConfigError("differentiable=True needs torch.optim.AdamW: autograd cannot see into a kernel.")
         flags = {"amsgrad": parse_flag("amsgrad", amsgrad), "maximize": parse_flag("maximize", maximize)}
-        super().__init__(
-            params, {**adam.adam_defaults(lr, betas, eps, weight_decay, cautious_decay), **flags}, **options
-        )
+        defaults = adam.adam_defaults(lr, betas, eps, weight_decay, cautious_decay)
+        super().__init__(params, defaults | flags, **options)
 
     def rule(self, group: Group) -> Rule:
         return adamw_rule(adam.has_amsgrad(group), group["maximize"], is_cautious(group))

@@ -31,7 +31,8 @@ class JukeboxAdam(FusedOptimizer):
 
         p <- p - a (m / d + wd p)        a = lr sqrt(1 - b2^t) / (1 - b1^t)        d = sqrt(v) + eps
 
-    `eps_inside_sqrt` makes d = sqrt(v + eps). `cautious_decay` decays only the weights that the update moves toward zero.
+    `eps_inside_sqrt` makes d = sqrt(v + eps).
+    `cautious_decay` decays only the weights that the update moves toward zero.
     """
 
     def __init__(
@@ -60,10 +61,8 @@ class JukeboxAdam(FusedOptimizer):
 def _rule(bias_correction: bool, eps_inside_sqrt: bool, cautious: bool) -> Rule:
     def delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
         first, root = adam.advance(h, grad, moments)
-        if eps_inside_sqrt:
-            denominator = ((root * root if h.factored else moments[1]) + h.eps).sqrt()
-        else:
-            denominator = root + h.eps
+        square = root * root if h.factored else moments[1]
+        denominator = (square + h.eps).sqrt() if eps_inside_sqrt else root + h.eps
         step_size = adam.corrections(h, step)[0] if bias_correction else h.lr
         return adam.change(h, first / denominator, step_size, weight, step_size, cautious)
 

@@ -94,7 +94,9 @@ class _Body:
         number = ctypes.c_float(number).value if per_element else number
         if not math.isfinite(number):
             return f"{self._convert}(bit_cast<float>({_NOT_FINITE[repr(number)]}))"
-        return f"splat({number:#.9g}f)" if per_element else repr(number) if number > 0 else f"({number!r})"
+        if per_element:
+            return f"splat({number:#.9g}f)"
+        return f"({number!r})" if math.copysign(1, number) < 0 else repr(number)
 
     def _expression(self, node: Node) -> str:
         if not node.operands:

@@ -59,7 +59,7 @@ def merged(choice: Node, if_true: Node, if_false: Node) -> Node:
     """One formula for both sides of an `if`. Where they have the same form, only their coefficients are chosen."""
     if if_true is if_false:
         return if_true
-    alike = if_true.op == if_false.op and if_true.level == if_false.level == Level.ELEMENT
+    alike = if_true.op == if_false.op and if_true.level == if_false.level > choice.level
     if alike and if_true.operands:
         pairs = zip(if_true.operands, if_false.operands, strict=True)
         return apply(if_true.op, *(merged(choice, *pair) for pair in pairs))

@@ -22,7 +22,7 @@ TAIL_TOO_SHORT = ("cuda/packs.cuh", "int(lesser(remaining, Length))", "int(lesse
 MISALIGNED_LOAD = ("cuda/packs.cuh", "% sizeof(Word) == 0", "% sizeof(T) == 0")
 FIELD_OUT_OF_PLACE = ("tables.h", "i64 first_group;\n  i64 group_count;", "i64 group_count;\n  i64 first_group;")
 EXTRA_FIELD = ("tables.h", "i64 chunk_blocks;", "i64 chunk_blocks, spare;")
-WRONG_RULE = ("rules/adam.h", "rate2 * grad * grad", "rate1 * grad * grad")
+WRONG_RULE = ("rules/math.h", "using halfstep::sqrt;", "template <class T> T sqrt(T x) { return x; }")
 
 
 @pytest.fixture
