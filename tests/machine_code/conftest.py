@@ -39,6 +39,14 @@ def gpu(request):
     return request.getfixturevalue("virtual_gpus")[virtual_gpu.architectures.index(request.param)]
 
 
+@pytest.fixture(params=[VIRTUAL[0], ON_GPU])
+def first_gpu(request):
+    """For libraries that choose the device themselves."""
+    if request.param != "cuda":
+        request.getfixturevalue("virtual_gpus")
+    return torch.device("cuda", 0)
+
+
 @pytest.fixture
 def fake_ranks():
     """Makes a mesh of this shape, as its first rank. The others are made up: gathering repeats this rank's values."""

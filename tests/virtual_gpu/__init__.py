@@ -76,6 +76,7 @@ def install():
 
     from virtual_gpu import device, driver, native
 
+    os.environ["USE_HUB_KERNELS"] = "NO"  # or transformers would download kernels that only hardware can run
     native.core()
     architectures.extend(map(int, chosen.split(",")))
     device.install(architectures)

@@ -11,6 +11,13 @@ from virtual_gpu.errors import NeedsRealGpu
 _TOTAL_MEMORY = 1 << 34
 
 
+class CUDAGraph:
+    """A class, because other libraries name it in annotations."""
+
+    def __init__(self, *_, **__):
+        raise NeedsRealGpu("The virtual GPU has no CUDA graphs.")
+
+
 def owner_of(address):
     """The index of the GPU that has allocated this address, or None."""
     start_size_and_device = (ctypes.c_uint64 * 3)()
@@ -53,7 +60,7 @@ def install(architectures):
         _maybe_exchange_device=exchange_device,
         get_device_properties=properties,
         is_current_stream_capturing=lambda: False,
-        CUDAGraph=_refuse("CUDA graphs"),
+        CUDAGraph=CUDAGraph,
         set_sync_debug_mode=_refuse("debug mode for syncs, but `counting` counts them"),
         set_per_process_memory_fraction=limit_memory,
         mem_get_info=lambda device=None: (_TOTAL_MEMORY - library.allocated_bytes(_index(device)), _TOTAL_MEMORY),
