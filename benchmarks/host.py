@@ -56,6 +56,9 @@ class StubDriver:
     def is_capturing(self) -> bool:
         return False
 
+    def current_stream(self) -> int:
+        return 0
+
     def record_stream(self, buffers: object) -> None:
         """There are no streams."""
 

@@ -58,7 +58,7 @@ class BMUF:
             raise ConfigError(f"block_momentum must be at least 0 and below 1, not {block_momentum!r}.")
         if not 0 < block_lr < math.inf:
             raise ConfigError(f"block_lr must be a positive number, not {block_lr!r}.")
-        if not dist.is_initialized():
+        if not (dist.is_available() and dist.is_initialized()):
             raise ConfigError("BMUF needs a process group: start with torchrun and call init_process_group().")
         if any(is_sharded(param) for param in parameters_of(optimizer.param_groups)):
             raise ConfigError("BMUF needs the whole model on every rank, but the parameters are DTensors.")

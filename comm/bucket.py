@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.copy import TensorCopier
-from halfstep.optimizers.common.parameters import gradient_dtype
+from halfstep.optimizers.gradients.mode import gradient_dtype
 
 _ALIGNMENT = 8  # elements, so that every slot starts on a 16-byte boundary
 

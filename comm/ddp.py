@@ -14,7 +14,7 @@ from halfstep.ops.copy import TensorCopier
 class _Wire:
     """The wire buffer of each of DDP's buckets, kept between steps."""
 
-    def __init__(self, dtype: torch.dtype, group: dist.ProcessGroup) -> None:
+    def __init__(self, dtype: torch.dtype, group: "dist.ProcessGroup") -> None:
         self.dtype = dtype
         self.group = group
         self._buffers: dict[int, tuple[Tensor, TensorCopier]] = {}
@@ -31,12 +31,11 @@ class _Wire:
         return buffer
 
 
-def _reduce_bucket(wire: _Wire, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    gradients = bucket.buffer()
+def _reduce(wire: _Wire, index: int, gradients: Tensor) -> torch.futures.Future[Tensor]:
     if gradients.layout != torch.strided:
         work = dist.all_reduce(gradients.div_(wire.group.size()), group=wire.group, async_op=True)
         return work.get_future().then(lambda done: done.value()[0])
-    work = dist.all_reduce(wire.pack(bucket.index(), gradients), group=wire.group, async_op=True)
+    work = dist.all_reduce(wire.pack(index, gradients), group=wire.group, async_op=True)
     return work.get_future().then(lambda done: gradients.copy_(done.value()[0]))
 
 
@@ -44,4 +43,9 @@ def register_16bit_hook(model: DistributedDataParallel, dtype: torch.dtype | str
     """Makes `model` send its dense gradients as fp16 or bf16. With fp16, use a loss scaler."""
     if not isinstance(model, DistributedDataParallel):
         raise TypeError(f"register_16bit_hook() takes a DistributedDataParallel, not a {type(model).__name__}.")
-    model.register_comm_hook(_Wire(wire_dtype(dtype), model.process_group), _reduce_bucket)
+
+    # Defined here, because some builds of torch have no GradBucket.
+    def hook(wire: _Wire, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        return _reduce(wire, bucket.index(), bucket.buffer())
+
+    model.register_comm_hook(_Wire(wire_dtype(dtype), model.process_group), hook)

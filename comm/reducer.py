@@ -15,8 +15,7 @@ from halfstep.comm.flat import plan_buckets
 from halfstep.comm.wire import wire_dtype
 from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import is_sharded
-from halfstep.optimizers.common.parameters import gradient_dtype
-from halfstep.optimizers.gradients.observers import takers
+from halfstep.optimizers.gradients.mode import gradient_dtype
 
 
 class GradReducer:
@@ -63,12 +62,6 @@ class GradReducer:
             self._compare_layouts(ranks)
         if not self._buckets:
             return
-        for mode in takers():
-            if mode.has_any(set(map(id, self._reduced))):
-                raise ConfigError(
-                    f"GradReducer finds no gradients, because an optimizer with gradients={mode.name!r} takes them "
-                    "during backward. Shard the model with FSDP2, or use gradients='native'."
-                )
 
         # The first bucket also counts, for each parameter, the ranks that have its gradient.
         holders = self._buckets[0].tail
@@ -91,7 +84,7 @@ class GradReducer:
             bucket.unpack(unused)
 
     def _count_ranks(self) -> int:
-        if dist.is_initialized():
+        if dist.is_available() and dist.is_initialized():
             if dist.get_rank(self.group) < 0:
                 raise RuntimeError(f"Rank {dist.get_rank()} is not in this reducer's process group.")
             return dist.get_world_size(self.group)

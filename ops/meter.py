@@ -11,7 +11,7 @@ from torch import Tensor
 
 from halfstep.ops.list_cache import ListCache
 from halfstep.ops.portable.lists import square_sums
-from halfstep.ops.step.ranks import ShardSum
+from halfstep.ops.step.ranks import shard_sum_for
 from halfstep.ops.step.result import StepResult, decide, scalar_dtype
 from halfstep.ops.tensors.layout import refuse_released
 from halfstep.ops.tensors.sharding import is_sharded, local_parts
@@ -46,7 +46,7 @@ class GradientMeter:
         outline = list(map(type, present.values())), apart
         if outline != self._outline or not self._cache.fits(parts, {}, count):
             self._cache.rebuild(parts, {}, count)
-            self._shard_sum, self._outline = ShardSum.needed_for(present, count, apart), outline
+            self._shard_sum, self._outline = shard_sum_for(present, count, apart), outline
         scale, max_norm = 1.0 if scale is None else scale, max_norm or 0.0
         shares, portable = list(self._cache.pointed_at(parts, {})), self._cache.portable
         if len(shares) == 1 and not portable and self._shard_sum is None and total is None:

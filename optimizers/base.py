@@ -16,24 +16,24 @@ from torch.optim import Optimizer
 from typing_extensions import Unpack
 
 from halfstep.errors import ConfigError, UnknownOptionError, describe_unknown
-from halfstep.ops.formats.average import with_released_offset
 from halfstep.ops.rule import Rule
+from halfstep.ops.step.launch import Step
 from halfstep.ops.step.phases import Stages
 from halfstep.ops.step.ranks import NormRanks
 from halfstep.ops.step.result import StepResult
 from halfstep.ops.step.slot import Slot
+from halfstep.optimizers import two_stages
 from halfstep.optimizers.common import callers
 from halfstep.optimizers.common.keywords import OPTION_DEFAULTS, UNLISTED_DEFAULTS, FusedOptions, describe_options
 from halfstep.optimizers.common.naming import parameter_names
 from halfstep.optimizers.common.options import CHOICES, Group, clip_norm_of, hyper_of, parse_group, parse_option
 from halfstep.optimizers.common.parameters import check_new_parameters
-from halfstep.optimizers.engine.accounting import MemoryUse, lasting_memory
-from halfstep.optimizers.engine.binding import backend_for, update_stages
-from halfstep.optimizers.engine.outcome import Outcome
+from halfstep.optimizers.common.skips import SkipCounter
 from halfstep.optimizers.gradients import MODES
-from halfstep.optimizers.gradients.mode import GradientMode, take_from_others
-from halfstep.optimizers.state import loading, moments, saved, templates, weights
-from halfstep.optimizers.state.entry import Entry
+from halfstep.optimizers.gradients.accounting import MemoryUse, memory_use
+from halfstep.optimizers.gradients.mode import GradientMode, detach_others
+from halfstep.optimizers.gradients.planner import runtime_for, update_stages
+from halfstep.optimizers.state import loading, moments, saved, weights
 from halfstep.optimizers.state.recipe import Recipe
 from halfstep.optimizers.state.store import StateStore
 from halfstep.torch_compat import never_compiled
@@ -64,8 +64,9 @@ class FusedOptimizer(Optimizer):
         for name, value in given.items():
             if (value := parse_option(name, value, UNLISTED_DEFAULTS[name])) != UNLISTED_DEFAULTS[name]:
                 settings[name] = value
+        states = self._store.states
         super().__init__(params, {**settings, **saved.BOOKKEEPING})
-        self.state = defaultdict(Entry)
+        self.state = states
         self.last_step = StepResult.unmeasured(self._store.device)
         self.gradients = gradients
 
@@ -86,7 +87,7 @@ class FusedOptimizer(Optimizer):
 
     def transform_directions(self, slots: list[Slot], stages: Stages) -> None:
         """What an optimizer with a `TwoStageRule` does between the stages."""
-        raise NotImplementedError(f"{type(self).__name__} has a TwoStageRule, so it must define transform_directions.")
+        two_stages.transform_each(slots, stages, self.param_groups)
 
     def add_param_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict):
@@ -106,7 +107,7 @@ class FusedOptimizer(Optimizer):
         except ConfigError:
             self.param_groups.pop()
             raise
-        take_from_others(trainable, self._gradients)
+        detach_others(trainable, self._gradients)
         self._gradients.attach()
 
     @never_compiled
@@ -117,25 +118,25 @@ class FusedOptimizer(Optimizer):
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if not self.state and scale is None and callers.only_asks_for_state(self.param_groups):
+        mode = self._gradients
+        if not (self.state or mode.open) and scale is None and callers.only_asks_for_state(self.param_groups):
             self._make_state()
             return loss
-        if self._gradients.frees_grad and hasattr(self, "found_inf"):
-            raise callers.grad_scaler_refusal(self._gradients.name)
-        names = parameter_names(self.param_groups)
+        scale = callers.combined_scale(self, scale)
         with torch.no_grad():
-            self._outcome = outcome = self._gradients.step(callers.combined_scale(self, scale))
-            self.last_step = replace(outcome.result, names=names) if names else outcome.result
+            self._last = mode.step(scale)
+        assert self._last.result is not None
+        self.last_step = replace(self._last.result, names=parameter_names(self.param_groups))
+        mode.half_written = False
+        if scale is None and self._last.max_norm:
+            self._skips.observe(self.last_step)
         return loss
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        self._gradients.zero_grad()
-
     def abandon_step(self) -> None:
-        """Drops all gradients that wait for a step. Under `release`, what backward has already applied stays."""
+        """Drops all gradients that wait for a step. What a failed or released step has already applied stays."""
         self._gradients.abandon()
-        super().zero_grad()
+        self._gradients.half_written = False
+        self.zero_grad()
 
     def gradient_norms(self) -> dict[str, float]:
         """The norm of each gradient of the last step, before clipping, largest first. It waits for the device.
@@ -148,12 +149,12 @@ class FusedOptimizer(Optimizer):
                 "max_grad_norm=math.inf."
             )
         values, names = norms.tolist(), self.last_step.names
-        ranked = sorted(self._outcome.positions, key=lambda i: -math.inf if math.isnan(values[i]) else -values[i])
+        ranked = sorted(self._last.positions, key=lambda i: -math.inf if math.isnan(values[i]) else -values[i])
         return {names[i] if names else f"parameter {i}": values[i] for i in ranked}
 
     def parameter_norms(self) -> Tensor | None:
         """The same by position, as a new tensor on the device, without waiting. None if they were not measured."""
-        return self._outcome.norms()
+        return self._last.norms()
 
     @property
     def gradients(self) -> str:
@@ -165,10 +166,10 @@ class FusedOptimizer(Optimizer):
         if name not in MODES:
             raise ConfigError(describe_unknown("gradients", name, MODES))
         self._gradients.check_idle()
-        mode = MODES[name](self._store)
+        mode = MODES[name](self, self._store)
         self._gradients.detach()
         self._gradients = mode
-        take_from_others(self._store.params, mode)
+        detach_others(self._store.params, mode)
         mode.attach()
 
     def sum_norm_over(self, ranks: dist.ProcessGroup | None, groups: Iterable[int] | None = None) -> None:
@@ -195,7 +196,8 @@ class FusedOptimizer(Optimizer):
         for member in self._store.trained():
             update = update_stages(member, self._gradients.format_for(member.param))
             for stages in filter(None, (update, self._gradients.stages_in_backward(member.param))):
-                names.add(backend_for(self._store, member, stages).name)
+                runtime = runtime_for(member, stages)
+                names.add("portable" if runtime is None else runtime.name)
         return "+".join(sorted(names))
 
     def prepare(self) -> str:
@@ -210,12 +212,7 @@ class FusedOptimizer(Optimizer):
 
     def memory_use(self, on_gpu: bool = False) -> MemoryUse:
         """The same in bytes, by kind and by place. `on_gpu` counts as if the parameters were on a GPU."""
-        mode = self._gradients
-        use = lasting_memory(self._store, mode.bytes_for, on_gpu)
-        staging = int(self._store.staging_mb * 10**6) if use.host else 0
-        # A released step measures one bucket at a time.
-        sums = use.scratch if mode.accumulates else use.scratch * mode.bucket_bytes() // max(use.weights, 1)
-        return use._replace(bucket=mode.bucket_bytes(), staging=staging, scratch=sums + self.scratch_bytes())
+        return memory_use(self._gradients, self.scratch_bytes(), on_gpu)
 
     def full_precision(self, param: Tensor, averaged: bool = False) -> Tensor:
         """A copy of the weight in fp32, low bits included, or of its moving average."""
@@ -251,8 +248,8 @@ class FusedOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         def stamp(_: Optimizer, state_dict: dict[str, Any]) -> None:
             saved.stamp(self._store, state_dict)
-            templates.remember(self, state_dict, "state_formats")
 
+        self._gradients.check_whole()
         saved.get_ready(self._store)
         with self.register_state_dict_post_hook(stamp, prepend=True):  # the users' own may restructure the result
             return super().state_dict()
@@ -264,11 +261,13 @@ class FusedOptimizer(Optimizer):
         The state is converted to this optimizer's formats. If `weights` differs, load the model first.
         """
         with loading.load_hooks(self, state_dict) as state_dict:
-            loading.load(self._store, state_dict, templates.was_filled_in(self, state_dict))
+            self._gradients.stop_work()
+            loading.load(self._store, state_dict)
             self._gradients.forget()
 
     def export_state_dict(self) -> dict[str, Any]:
         """The moments in fp32, as `torch.optim.AdamW` loads them. `full_precision` has the weights' low bits."""
+        self._gradients.check_whole()
         return moments.torch_state_dict(self._store)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -277,9 +276,10 @@ class FusedOptimizer(Optimizer):
             setattr(self._store, _STORED[name], value)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._gradients.check_whole()
         saved.get_ready(self._store)
         # torch keeps only the defaults, state and groups. A scheduler's wrapper of `step` is bound to the original.
-        dropped = ("step", "_store", "_outcome")
+        dropped = ("step", "_store", "_last", "_skips")
         kept = {name: v for name, v in vars(self).items() if name not in dropped and not name.startswith("_optimizer_")}
         own: dict[str, Any] = {"_gradients": self.gradients, "_norm_ranks": self._store.norm_ranks}
         own |= {"_staging": self._store.staging_mb, "_low_bits": saved.low_bits_without_state(self._store)}
@@ -287,10 +287,13 @@ class FusedOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also for older pickles, which lack some of these names, and for a state that is only replaced."""
-        state, is_copy = dict(state), "_store" not in vars(self)
-        restored = with_released_offset if is_copy and "_staging" not in state else dict
-        gradients, norm_ranks = state.pop("_gradients", "native"), state.pop("_norm_ranks", NormRanks())
-        staging_mb, bits = state.pop("_staging", UNLISTED_DEFAULTS["offload_buffer_mb"]), state.pop("_low_bits", {})
+        state = dict(state)
+        is_copy = "_store" not in vars(self)
+        predates_offloading = is_copy and "_staging" not in state
+        gradients = state.pop("_gradients", "native")
+        norm_ranks = state.pop("_norm_ranks", NormRanks())
+        staging_mb = state.pop("_staging", UNLISTED_DEFAULTS["offload_buffer_mb"])
+        low_bits = state.pop("_low_bits", {})
         super().__setstate__(state)
         if not any("differentiable" in group for group in self.param_groups):
             del self.defaults["differentiable"]  # torch has just added it, and new groups would inherit it
@@ -298,25 +301,30 @@ class FusedOptimizer(Optimizer):
             self._start(staging_mb)
             self._store.norm_ranks = norm_ranks
         self.defaults.update(saved.BOOKKEEPING)
-        self.param_groups = self.param_groups
-        entries = {key: Entry(restored(value)) for key, value in self.state.items() if type(value) is dict}
-        self.state = defaultdict(Entry, {**self.state, **entries})
-        if is_copy:
-            self._store.lend_low_bits(bits)
+        self._store.groups = self.param_groups
+        self.state = defaultdict(dict, self.state)
+        loading.adopt_unpickled(self._store, low_bits, predates_offloading)
+        if gradients != "native":
             self.gradients = gradients
+
+    def __copy__(self) -> FusedOptimizer:
+        """It shares the parameters, whose hooks stay the original's."""
+        twin = object.__new__(type(self))
+        twin.__setstate__({**self.__getstate__(), "_gradients": "native"})
+        return twin
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        return self._gradients.frees_grad or callers.must_unscale(self.param_groups, self.max_grad_norm)
+        return callers.must_unscale(self.param_groups, self.max_grad_norm)
 
     def _start(self, staging_mb: Any) -> None:
         self._store = StateStore(self, parse_option("offload_buffer_mb", staging_mb))
-        self._gradients = MODES["native"](self._store)
-        self._outcome = Outcome(StepResult.unmeasured(torch.device("cpu")))
-        callers.observe_zero_redundancy()
+        self._gradients = GradientMode(self, self._store)
+        self._last = Step(())
+        self._skips = SkipCounter()
 
     @torch.no_grad()
     def _make_state(self) -> None:
+        self._store.make_state()
         for member in self._store.trained():
-            self._store.settle(member)
             self._gradients.add_state(member.param)

@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep.errors import ConfigError
+from halfstep.ops.polling import PATIENCE
 from halfstep.ops.step.result import StepResult
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.common.any_optimizer import step_unless, takes_scale
-from halfstep.optimizers.gradients.release import refuse_other_scaler
 from halfstep.optimizers.gradients.scales import announce_scale
-from halfstep.scalers.gradients import InPlaceUnscaler, warn_of_underflow
+from halfstep.scalers.gradients import InPlaceUnscaler, refuse_underflow
 from halfstep.scalers.settings import checked_count, checked_scale
-from halfstep.scalers.watchdog import PATIENCE, Attempt, Watchdog
+from halfstep.scalers.watchdog import Attempt, Watchdog
 
 STATE_VERSION = 1
 
@@ -108,11 +108,10 @@ class LossScaler(ABC):
         result = self._unscale(optimizer, self.scale_tensor, self._may_step())
         self._progress[optimizer] = _Progress(result, stepped=False)
 
-    def step(self, optimizer: Optimizer, batches: int = 1) -> None:
+    def step(self, optimizer: Any, batches: int = 1) -> None:
         """Steps on the gradients divided by the scale and by `batches`, unless there was an overflow."""
         if checked_count("batches", batches) > 1 and getattr(optimizer, "gradients", None) == "release":
             raise ConfigError("gradients='release' steps on one batch. To accumulate, use gradients='int8'.")
-        refuse_other_scaler(optimizer, self)
         unscaled = self._progress.get(optimizer)
         if unscaled is not None and unscaled.stepped:
             raise RuntimeError("step() was already called on this optimizer; call update() first.")
@@ -198,7 +197,7 @@ class LossScaler(ABC):
 
     def _unscale(self, optimizer: Optimizer, divisor: Tensor | None, allowed: Tensor) -> StepResult:
         if not self._fixed or self._floor > 1:
-            warn_of_underflow(optimizer)
+            refuse_underflow(optimizer)
         return self._unscaler(optimizer, divisor, allowed)
 
     def _may_step(self) -> Tensor:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halfstep.errors import ConfigError
 from halfstep.ops.copy import TensorCopier
-from halfstep.ops.errors import warn_once
 from halfstep.ops.meter import GradientMeter
 from halfstep.ops.step.result import StepResult
 from halfstep.ops.tensors.sharding import local_part
@@ -45,11 +45,11 @@ class InPlaceUnscaler:
         return meter(grads, torch.where(allowed, 1.0, math.nan))
 
 
-def warn_of_underflow(optimizer: Optimizer) -> None:
+def refuse_underflow(optimizer: Optimizer) -> None:
     grads = (param.grad for param in parameters_of(optimizer.param_groups))
     if any(grad is not None and grad.dtype == torch.float16 for grad in grads):
-        warn_once(
-            "Unscaling fp16 gradients in place loses the small values that scaling had saved. To keep them, use a "
+        raise ConfigError(
+            "Unscaling fp16 gradients in place would erase the small values that scaling has saved. Use a "
             "halfstep optimizer or halfstep.MasterWeights, and clip with its max_grad_norm instead of unscale_()."
         )
 

@@ -7,14 +7,12 @@ import weakref
 from collections import deque
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halfstep.ops.polling import PATIENCE, Poller
 from halfstep.optimizers.common.naming import describe_parameter
 
-PATIENCE = 50  # overflows in a row, at the lowest scale, before giving up
-_CUDA_POLL_INTERVAL = 4
 _REMEMBERED_STEPS = 4 * PATIENCE  # the descent, the stay at the floor, and a late host
 _SCALES_SHOWN = 8
 
@@ -31,9 +29,7 @@ class Attempt:
 class Watchdog:
     def __init__(self) -> None:
         self._attempts: deque[Attempt] = deque(maxlen=_REMEMBERED_STEPS)
-        self._steps_to_poll = 0
-        self._in_flight: tuple[Tensor, torch.cuda.Event] | None = None
-        self._previous: Tensor | None = None
+        self._poller = Poller()
 
     def __reduce__(self) -> tuple[type[Watchdog], tuple[()]]:
         # Events and weak references cannot be copied, and nothing here affects the weights.
@@ -42,38 +38,7 @@ class Watchdog:
     def observe(self, attempt: Attempt, stuck_steps: Tensor) -> bool:
         """Whether the count of overflows at the floor is known by now to have reached `PATIENCE`."""
         self._attempts.append(attempt)
-        self._steps_to_poll -= 1
-        if stuck_steps.device.type == "cpu":
-            return self._poll_now(stuck_steps)
-        if stuck_steps.device.type == "cuda":
-            return self._poll_in_background(stuck_steps)
-        return self._poll_rarely(stuck_steps)
-
-    def _poll_now(self, stuck_steps: Tensor) -> bool:
-        return stuck_steps.tolist() >= PATIENCE  # type: ignore[operator]
-
-    def _poll_in_background(self, stuck_steps: Tensor) -> bool:
-        if self._steps_to_poll > 0:
-            return False
-        self._steps_to_poll = _CUDA_POLL_INTERVAL
-        arrived, event = self._in_flight, torch.cuda.Event()
-        self._in_flight = (stuck_steps.to("cpu", non_blocking=True), event)
-        event.record(torch.cuda.current_stream(stuck_steps.device))
-        if arrived is None:
-            return False
-        count, copied = arrived
-        # The copy is several steps old. Insisting on it makes every rank give up at the same step.
-        if not copied.query():
-            copied.synchronize()
-        return int(count) >= PATIENCE
-
-    def _poll_rarely(self, stuck_steps: Tensor) -> bool:
-        # On XLA the previous step's count is already computed; reading this step's would compile a new graph.
-        previous, self._previous = self._previous, stuck_steps
-        if previous is None or self._steps_to_poll > 0:
-            return False
-        self._steps_to_poll = PATIENCE - int(previous.cpu())
-        return self._steps_to_poll <= 0
+        return self._poller.has_run_out(stuck_steps)
 
     def explain(self, stuck_steps: int, fixed_scale: bool) -> str:
         """The message for the step at which patience ran out, which the host may have passed since."""

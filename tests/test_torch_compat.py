@@ -84,20 +84,19 @@ def test_a_recomputation_is_told_from_the_forward_pass_and_from_hooks(reentrant)
     assert seen == [False, True, False]
 
 
-def test_overrides_can_be_passed_by():
-    class Loud(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, function, types, args=(), kwargs=None):
-            return compat.without_overrides(function, args, kwargs or {})
-
-    assert type(torch.ones(1).as_subclass(Loud) + 1) is torch.Tensor
+def test_a_reentrant_checkpoints_pass_is_told_from_the_outermost():
+    leaf, seen = torch.ones(2, requires_grad=True), []
+    leaf.register_hook(lambda _: compat.after_backward(lambda: seen.append(compat.is_outermost_pass())))
+    checkpoint(lambda x: x * leaf, torch.ones(2, requires_grad=True), use_reentrant=True).sum().backward()
+    leaf.sum().backward()
+    assert seen == [False, True]
 
 
 def test_an_accumulation_hook_can_be_removed_without_its_handle():
     leaf, seen = torch.ones((), requires_grad=True), []
-    compat.remove_accumulation_hook(leaf, hook := seen.append)
-    leaf.register_post_accumulate_grad_hook(hook)
-    compat.remove_accumulation_hook(leaf, hook)
+    assert not compat.accumulation_hooks(leaf)
+    leaf.register_post_accumulate_grad_hook(seen.append)
+    assert compat.accumulation_hooks(leaf).popitem()[1] == seen.append
     leaf.backward()
     assert not seen
 

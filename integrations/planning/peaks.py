@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import nn
 
 from halfstep.integrations.planning.tracing import Stretch
-from halfstep.optimizers.engine.accounting import MemoryUse
+from halfstep.optimizers.gradients.accounting import MemoryUse
 
 
 class Moving(NamedTuple):

@@ -11,7 +11,7 @@ from torch import nn
 
 from halfstep.errors import ConfigError
 from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, Muon, build_optimizer
-from halfstep.optimizers.engine.accounting import MemoryUse
+from halfstep.optimizers.gradients.accounting import MemoryUse
 
 _INT8 = {"moments": "int8", "weights": "split8"}
 _INT4 = {"moments": "int4", "weights": "split8"}

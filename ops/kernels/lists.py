@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +31,7 @@ class ListKernels:
     def __init__(self, runtime: Runtime, count: int, chunk_elements: int | None = None) -> None:
         self.runtime, self.chunks = runtime, [0] * count
         self._chunk_elements = chunk_elements or runtime.list_chunk_elements
+        self.changes = 0  # of the rows and the buffers, after which recorded arguments are stale
         self.tilings: dict[int, Tiling] = {}
         self._numels = [0] * count
         self.scratch = memory.empty((0,), torch.float32, runtime.device)
@@ -56,6 +59,7 @@ class ListKernels:
         if tiling:
             row.line_length, row.factors, self.tilings[index] = tiling.line_length, tiling.factors, tiling
         self._rows.set(index, row)
+        self.changes += 1
         self._numels[index] = source.numel()
         self.chunks[index] = tiling.tiles if tiling else -(-source.numel() // self._chunk_elements)
 
@@ -71,23 +75,26 @@ class ListKernels:
             return abi.Scratch()
         if len(self.scratch) < (floats := selection.first_chunks[SCRATCH_FLOATS][-1]):
             self.scratch = memory.zeros((floats,), torch.float32, self.runtime.device)
+            self.changes += 1
         self.runtime.hold([self.scratch])
         return abi.Scratch(self.scratch.data_ptr(), selection.struct(SCRATCH_FLOATS).first_chunks)
 
     def measure_factored(self, selection: SelectionTable, spans: Iterable[tuple[int, int]]) -> None:
         """For a step that takes no norm: only the rows and columns of the entries in these spans."""
-        args, first_chunks = self._completed(abi.MeasureArgs(), selection, self.sums), selection.first_chunks[0]
+        args = self.measure_args(selection)
+        first_chunks = selection.first_chunks[0]
         for start, stop in spans:
             self.measure_range(selection, args, first_chunks[start], first_chunks[stop])
 
     def measure_range(self, selection: SelectionTable, args: abi.MeasureArgs, first: int, stop: int) -> None:
         """Every pass of the norm over the sources comes here. Its results do not depend on how the range is cut."""
         args.list.first_chunk = first
-        self.runtime.launch(self.runtime.kernel(LISTS, "measure"), args, stop - first)
+        self.runtime.launch(self._measure_kernel, args, stop - first)
 
-    def square_sums(self, selection: SelectionTable) -> Tensor:
+    def square_sums(self, selection: SelectionTable, recorded: abi.MeasureArgs | None = None) -> Tensor:
         """One for each of the `count` tensors: zero for those that are not selected."""
-        self._measure(selection, abi.MeasureArgs(), self.sums.zero_())
+        self.sums.zero_()
+        self._measure(selection, recorded or self.measure_args(selection))
         return self.sums
 
     def decide(self, selection: SelectionTable, scale: float | Tensor, max_norm: float) -> StepResult:
@@ -96,16 +103,21 @@ class ListKernels:
         dtypes = (torch.float64, torch.bool, torch.float32, torch.int64)
         factor, skipped, norm, first_bad = outputs = [memory.empty((), dtype, device) for dtype in dtypes]
         scale = abi.readable_on(device, scale)
-        args = abi.MeasureArgs(scale=abi.scalar(scale), max_norm=max_norm)
+        args = self.measure_args(selection)
+        args.scale = abi.scalar(scale)
+        args.max_norm = max_norm
         args.factor, args.skipped, args.grad_norm, args.first_bad = addresses_of(outputs)
-        self._measure(selection, args, self.sums)
+        self._measure(selection, args)
         return StepResult(norm, skipped, first_bad, factor)
 
-    def partial_sums(self, selection: SelectionTable) -> int:
-        """The address of each chunk's sum of squares, for a later kernel to add up."""
-        args = self._completed(abi.MeasureArgs(), selection, self.sums)
-        self.measure_range(selection, args, 0, selection.first_chunks[0][-1])
-        return int(args.partials)
+    def measure_args(self, selection: SelectionTable) -> abi.MeasureArgs:
+        """For the sums alone. They stay good until `changes` grows, or the stream is another."""
+        chunks = selection.first_chunks[0][-1]
+        if len(self._partials) < chunks:
+            self._partials = memory.empty((chunks,), torch.float64, self.runtime.device)
+            self.changes += 1
+        self.runtime.hold([self._partials, self.sums])
+        return abi.MeasureArgs(self._list_args(selection), self._partials.data_ptr(), self.sums.data_ptr())
 
     def copy(self, selection: SelectionTable, factor: float | Tensor, found_inf: Tensor | None) -> None:
         factor = abi.readable_on(self.runtime.device, factor)
@@ -117,14 +129,14 @@ class ListKernels:
             self._rows.send(), selection.struct(0), self._chunk_elements, 0, self.scratch_for(selection)
         )
 
-    def _measure(self, selection: SelectionTable, args: abi.MeasureArgs, sums: Tensor) -> None:
-        self.measure_range(selection, self._completed(args, selection, sums), 0, selection.first_chunks[0][-1])
-        self.runtime.launch(self.runtime.kernel(LISTS, "conclude"), args, 1)
+    def _measure(self, selection: SelectionTable, args: abi.MeasureArgs) -> None:
+        self.measure_range(selection, args, 0, selection.first_chunks[0][-1])
+        self.runtime.launch(self._conclude_kernel, args, 1)
 
-    def _completed(self, args: abi.MeasureArgs, selection: SelectionTable, sums: Tensor) -> abi.MeasureArgs:
-        chunks = selection.first_chunks[0][-1]
-        if len(self._partials) < chunks:
-            self._partials = memory.empty((chunks,), torch.float64, self.runtime.device)
-        self.runtime.hold([self._partials, self.sums])
-        args.list, args.partials, args.sums = self._list_args(selection), self._partials.data_ptr(), sums.data_ptr()
-        return args
+    @cached_property
+    def _measure_kernel(self) -> Any:
+        return self.runtime.kernel(LISTS, "measure")
+
+    @cached_property
+    def _conclude_kernel(self) -> Any:
+        return self.runtime.kernel(LISTS, "conclude")

@@ -29,10 +29,11 @@ from halfstep.ops.portable.update import Portable
 from halfstep.ops.rule import Hyper, Rule
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.step import phases
-from halfstep.ops.step.plan import Plan
+from halfstep.ops.step.launch import Step
+from halfstep.ops.step.plan import Plan, Selection
 from halfstep.ops.step.result import Correction, decide
 from halfstep.ops.step.shares import Shares
-from halfstep.ops.step.slot import Slot
+from halfstep.ops.step.slot import Backend, Slot
 
 _CPU = torch.device("cpu")
 _CLIPPING = "factor for each tensor"
@@ -157,9 +158,12 @@ def _scratch_update(
     """For each case, the values after one update, and the weights before it."""
     device = _CPU if runtime is None else runtime.device
     cases = _UPDATE_CASES + (_FACTORED_CASES if storage.factored else ())
-    plan, sources, outputs = Plan([len(cases)]), {}, {}
+    backend = Portable(device, len(cases)) if runtime is None else Kernels(runtime, len(cases))
+    plan = Plan(len(cases))
+    sources = {}
+    outputs = {}
     for index, (shape, how) in enumerate(cases):
-        slot, sources[index] = _scratch_slot(index, shape, how, rule, storage, runtime)
+        slot, sources[index] = _scratch_slot(index, shape, how, rule, storage, backend, device)
         plan.bind(slot, sources[index])
         outputs[index] = torch.zeros(shape, dtype=storage.weight.dtype or torch.float32, device=device)
     slots = list(plan.slots.values())
@@ -167,29 +171,32 @@ def _scratch_update(
     correction = Correction(
         torch.zeros((), dtype=torch.bool, device=device), torch.full((), 0.5, dtype=torch.float64, device=device)
     )
-    step = phases.Step(plan.select(sources), sources, hypers, destinations=outputs, correction=correction)
-    step.run((phases.point, phases.prepare, phases.advance_factors, phases.measure_layers, phases.update))
-    clipped = zip(slots, _factors_by_shares(step), strict=True)
+    selection = plan.select(sources)
+    step = Step(hypers, sources=sources, destinations=outputs, correction=correction)
+    phases.point(selection, step)
+    phases.update(selection, step)
+    clipped = zip(slots, _factors_by_shares(selection, step), strict=True)
     values = [{**_values(slot, outputs[slot.index]), _CLIPPING: factor} for slot, factor in clipped]
     return list(zip(values, starts, strict=True))
 
 
-def _factors_by_shares(step: phases.Step) -> Tensor:
+def _factors_by_shares(selection: Selection, step: Step) -> Tensor:
     """Each tensor is judged against a limit of its own, which the larger ones exceed."""
-    count, device = len(step.sources), step.selection.device
-    shares = Shares(count, device, 4.0, 10.0, torch.arange(1.0, count + 1, device=device), torch.sum)
-    released = phases.Step(step.selection, step.sources, step.hypers, shares=shares, counts=0)
-    released.destinations = step.destinations
-    correction = released.run((phases.point, phases.measure_by_shares, phases.prepare)).correction
+    count = len(step.sources)
+    shares = Shares(count, selection.device, 4.0, 10.0, torch.arange(1.0, count + 1, device=selection.device))
+    released = Step(step.hypers, shares=shares, counts=0, sources=step.sources, destinations=step.destinations)
+    phases.point(selection, released)
+    phases.measure_by_shares(selection, released, shares)
+    selection.launches[0].prepare(released)
+    correction = released.correction
     assert correction is not None and correction.factor is not None
     return correction.factor.cpu()
 
 
 def _scratch_slot(
-    index: int, shape: tuple[int, ...], how: str, rule: Rule, storage: Storage, runtime: Runtime | None
+    index: int, shape: tuple[int, ...], how: str, rule: Rule, storage: Storage, backend: Backend, device: torch.device
 ) -> tuple[Slot, Tensor]:
     """A parameter in the middle of training, and its gradient."""
-    device = _CPU if runtime is None else runtime.device
     grid = grid_of(shape, storage.by_rows or storage.gradient.scaled)
     weight, extra = (_wave(shape, 0), None) if storage.weight.dtype is None else storage.weight.encode(_wave(shape, 0))
     state = {storage.weight.key: extra}
@@ -208,7 +215,6 @@ def _scratch_slot(
     state["step"] = torch.full((), 6, dtype=torch.int64, device=device)
     coded = storage.gradient.scaled
     grad, scales = storage.gradient.encode(_wave(grid if coded else shape, 1))
-    backend = Portable(_CPU) if runtime is None else Kernels(runtime)
     slot = Slot(index, index % 2, _laid_out(weight, how, device), rule, storage, backend, lambda: state, grid)
     slot.noise_seed, slot.gradient_scales = index, scales.to(device) if coded else None
     return slot, _laid_out(grad, "plain" if coded else how, device)

@@ -70,13 +70,19 @@ class SelectionTable:
 
     def point_at(self, sources: Sequence[Tensor], destinations: Sequence[Tensor] = ()) -> None:
         """Call before each use, with one tensor of each kind for each slot."""
-        tensors = [*sources, *destinations] if destinations else sources
+        self.send()
+        self.write_addresses([*sources, *destinations])
+
+    def send(self) -> None:
+        self._runtime.hold([self._table.buffer, self._addresses.buffer])
+        self._table.keep_at(self._payload)
+
+    def write_addresses(self, tensors: Sequence[Tensor]) -> None:
+        """Of the sources, and then of any destinations."""
         addresses = addresses_of(tensors)
         # Without storage an address is 0 plus the view's offset. No allocation lies that low.
         if min(addresses) < 1 << 32:
             refuse_released(tensors)
-        self._runtime.hold([self._table.buffer, self._addresses.buffer])
-        self._table.keep_at(self._payload)
         self._addresses.write(array("Q", addresses).tobytes())
 
     def struct(self, kind: int, start: int = 0, stop: int | None = None) -> abi.Selection:

@@ -11,7 +11,6 @@ import functools
 import weakref
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -19,14 +18,15 @@ from torch import Tensor
 from halfstep.ops import abi
 from halfstep.ops.formats.gradients import CODED_GRADIENT
 from halfstep.ops.formats.moments import blocks_in
+from halfstep.ops.kernels.launch import KernelLaunch
 from halfstep.ops.kernels.lists import ListKernels
 from halfstep.ops.kernels.tables import SelectionTable
-from halfstep.ops.kernels.update import Kernels, KernelUpdate, SlotTables
+from halfstep.ops.kernels.update import Kernels
 from halfstep.ops.offload.pieces import Piece, Span, cut
 from halfstep.ops.offload.staging import Staging, Transfer
 from halfstep.ops.runtimes.base import Runtime, Table
-from halfstep.ops.step.phases import Step
-from halfstep.ops.step.slot import Kind, Slot
+from halfstep.ops.step.launch import Step
+from halfstep.ops.step.slot import Slot
 from halfstep.ops.tensors.sharding import local_part
 
 _EXTRA, _AVERAGE, _FIRST_MOMENT = 2, 3, 4  # `Operand` in csrc/tables.h
@@ -41,24 +41,16 @@ class _Operand(NamedTuple):
     itemsize: int
 
 
-@dataclass(frozen=True)
-class OffloadingKernels(Kernels):
-    staging: Staging
-
-    def tables(self, count: int) -> SlotTables:
-        return _Tables(self.runtime, count, self.staging)
-
-
 class _Lists(ListKernels):
     """Measures gradients, of which the 8-bit ones may be on the host."""
 
-    update: _Update  # the one whose step is running
+    launch: _Launch  # the one whose step is running
 
     def measure_range(self, selection: SelectionTable, args: abi.MeasureArgs, first: int, stop: int) -> None:
-        self.update.measure_range(args, first, stop, functools.partial(super().measure_range, selection))
+        self.launch.measure_range(args, first, stop, functools.partial(super().measure_range, selection))
 
 
-class _Tables(SlotTables):
+class OffloadingKernels(Kernels):
     list_type = _Lists
 
     def __init__(self, runtime: Runtime, count: int, staging: Staging) -> None:
@@ -75,17 +67,16 @@ class _Tables(SlotTables):
     def check_devices(self, tensors: Iterable[Tensor | None]) -> None:
         super().check_devices([tensor for tensor in tensors if tensor is not None and not tensor.is_cpu])
 
-    def select(self, kinds: Sequence[Kind]) -> KernelUpdate:
-        return _Update(self, kinds)
+    def launch_for(self, kinds: Sequence[Sequence[Slot]]) -> KernelLaunch:
+        return _Launch(self, kinds)
 
 
-class _Update(KernelUpdate):
-    tables: _Tables
+class _Launch(KernelLaunch):
+    tables: OffloadingKernels
 
-    def __init__(self, tables: _Tables, kinds: Sequence[Kind]) -> None:
+    def __init__(self, tables: OffloadingKernels, kinds: Sequence[Sequence[Slot]]) -> None:
         super().__init__(tables, kinds)
-        self._slots = [slot for kind in kinds for slot in kind.slots]
-        self._operands = [tables.operands[slot.index] for slot in self._slots]
+        self._operands = [tables.operands[slot.index] for slot in self.slots]
         self._offloads_gradients = any(each.key is None for operands in self._operands for each in operands)
         self._pieces: dict[tuple[str, int, int], list[Piece]] = {}
         self._codes: list[Tensor] = []
@@ -94,7 +85,7 @@ class _Update(KernelUpdate):
         if any(self._operands) and self._runtime.is_capturing():
             raise RuntimeError("A step with offload=True cannot be captured in a CUDA graph.")
         super().point(step)
-        self.tables.lists.update = weakref.proxy(self)  # type: ignore[attr-defined]
+        self.tables.lists.launch = weakref.proxy(self)  # type: ignore[attr-defined]
         if self._offloads_gradients:  # they are lasting buffers, so holding them frees nothing later
             self._codes = list(map(step.sources.__getitem__, self.selection.indices))
 
@@ -124,7 +115,7 @@ class _Update(KernelUpdate):
             return launch(args, first, stop)
 
         def spans_of(entry: int, first: int, stop: int) -> list[Span]:
-            extent = self.tables.lists.extent(self._slots[entry].index, first, stop)
+            extent = self.tables.lists.extent(self.slots[entry].index, first, stop)
             return [Span(entry, each, *extent, each.itemsize) for each in self._operands[entry] if each.key is None]
 
         def launch_piece(piece: Piece, bay: int) -> None:
@@ -137,7 +128,7 @@ class _Update(KernelUpdate):
     def _cut(self, name: str, kind: int, first: int, stop: int, spans_of: Any) -> list[Piece]:
         if (name, first, stop) not in self._pieces:
             starts = self.selection.first_chunks[kind]
-            entries = [entry for entry in range(len(self._slots)) if first <= starts[entry] < stop]
+            entries = [entry for entry in range(len(self.slots)) if first <= starts[entry] < stop]
             self._pieces[name, first, stop] = cut(entries, starts, spans_of, self.tables.staging.bay_size)
         return self._pieces[name, first, stop]
 
@@ -154,26 +145,26 @@ class _Update(KernelUpdate):
 
     def _host_items(self, span: Span) -> Tensor:
         """Looked up each time, so that state which a user clears is freed. `dict.get` does not wait for the copies."""
-        key, slot = span.operand.key, self._slots[span.entry]
+        key, slot = span.operand.key, self.slots[span.entry]
         tensor = self._codes[span.entry] if key is None else local_part(dict.get(slot.state(), key))
         # Through `.data`, which leaves the version counter to tell of a user's edits.
         return tensor.data.as_strided((span.stop - span.start,), (1,), tensor.storage_offset() + span.start)
 
     def _place(self, entry: int, chunk: int) -> Callable[[Callable[[int], int]], int]:
         """Where one of an entry's work items starts, in a tensor that has `items_for(n)` items for n elements."""
-        lines, length = self._slots[entry].grid
+        lines, length = self.slots[entry].grid
         per_line = blocks_in(length)
         line, block = divmod(min(chunk * self._runtime.update_chunk_blocks, lines * per_line), per_line)
         return lambda items_for: line * items_for(length) + items_for(block * abi.BLOCK_SIZE)
 
     def _rows_for(self, piece: Piece, bay: int) -> int:
-        indices = [self._slots[entry].index for entry in piece.entries]
+        indices = [self.slots[entry].index for entry in piece.entries]
 
         def payload() -> bytes:
             rows = {index: self.tables.rows.get(index) for index in indices}
             for span, offset in piece.spans:
                 if span.operand.key is not None:
-                    row = rows[self._slots[span.entry].index]
+                    row = rows[self.slots[span.entry].index]
                     getattr(row, span.operand.field)[span.operand.place] = piece.base(span, offset, bay)
             return b"".join(bytes(rows.get(index, bytes(_ROW_SIZE))) for index in range(min(rows), max(rows) + 1))
 

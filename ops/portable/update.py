@@ -20,38 +20,30 @@ from halfstep.ops.formats.weights import KahanWeight
 from halfstep.ops.portable.factored import FactorStep
 from halfstep.ops.portable.lists import square_sums
 from halfstep.ops.portable.pieces import Piece, pieces_of
-from halfstep.ops.rule import Hyper
-from halfstep.ops.step.phases import Step
+from halfstep.ops.rule import Hyper, TwoStageRule
+from halfstep.ops.step.launch import Step, Total
 from halfstep.ops.step.result import scalar_dtype, scalar_on
 from halfstep.ops.step.shares import Shares
-from halfstep.ops.step.slot import Kind, Slot
+from halfstep.ops.step.slot import Slot
 from halfstep.ops.tensors.layout import refuse_released
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Portable:
-    """The backend of torch ops on one device."""
+    """The backend of torch ops on one device, for `count` slots."""
 
-    device: torch.device
-    name = "portable"
-
-    def tables(self, count: int) -> _NoTables:
-        return _NoTables(self.device, count)
-
-
-@dataclass
-class _NoTables:
     device: torch.device
     count: int
+    name = "portable"
 
     def bind(self, slot: Slot, source: Tensor) -> None:
         """Torch ops find their tensors anew at each step."""
 
-    def select(self, kinds: Sequence[Kind]) -> PortableUpdate:
-        return PortableUpdate(self.device, [slot for kind in kinds for slot in kind.slots], self.count)
+    def launch_for(self, kinds: Sequence[Sequence[Slot]]) -> PortableLaunch:
+        return PortableLaunch(self.device, [slot for kind in kinds for slot in kind], self.count)
 
 
-class PortableUpdate:
+class PortableLaunch:
     """The selected slots on one device."""
 
     def __init__(self, device: torch.device, slots: Sequence[Slot], count: int) -> None:
@@ -64,12 +56,12 @@ class PortableUpdate:
 
     def square_sums(self, step: Step) -> Tensor:
         grads = {slot.index: (step.sources[slot.index], slot.gradient_scales) for slot in self.slots}
-        return square_sums(grads, self._count, step.selection.device)
+        return square_sums(grads, self._count, self._device)
 
     def decide(self, step: Step) -> bool:
         return False
 
-    def decide_each(self, step: Step, shares: Shares) -> bool:
+    def decide_each(self, shares: Shares, step: Step, shard_sum: Total | None) -> bool:
         return False
 
     def prepare(self, step: Step) -> None:
@@ -84,11 +76,10 @@ class PortableUpdate:
     def advance_factors(self, step: Step) -> None:
         for each in self._tensor_steps([slot for slot in self.slots if slot.storage.factored], step):
             assert each.rule.factoring is not None
-            step.moved.append([each.slot.index])
             count = each.count.to(scalar_dtype(self._device))
             each.factors.advance(*each.rule.factoring.averaging(each.hyper, count), each.skipped)
 
-    def layer_squares(self, step: Step) -> Tensor | None:
+    def layer_squares(self, step: Step, sharded: bool) -> Tensor | None:
         layerwise = [slot for slot in self.slots if slot.rule.layerwise]
         if layerwise:
             sums = [torch.zeros(2, dtype=scalar_dtype(self._device), device=self._device)] * self._count
@@ -99,8 +90,8 @@ class PortableUpdate:
 
     def update(self, step: Step) -> None:
         sums, self._layer_sums = self._layer_sums, None
-        for tensor_step in self._tensor_steps([slot for slot in self.slots if step.updates(slot.rule)], step):
-            step.moved.append([tensor_step.slot.index])
+        slots = [slot for slot in self.slots if step.destinations or not isinstance(slot.rule, TwoStageRule)]
+        for tensor_step in self._tensor_steps(slots, step):
             tensor_step.apply(None if sums is None else sums[tensor_step.slot.index].sqrt())
         self._factors = {}
 

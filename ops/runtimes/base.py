@@ -46,6 +46,10 @@ class Runtime(ABC):
         """Whether launches are being recorded in a graph, and not run."""
         return False
 
+    def queue(self) -> object:
+        """Equal for two calls whose launches go to the same stream, unless a graph is recording them."""
+        return None
+
     def hold(self, buffers: Sequence[Tensor]) -> None:  # noqa: B027
         """Keeps the memory of these buffers from being reused while the next launches may still need it."""
 

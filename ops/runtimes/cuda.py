@@ -49,6 +49,9 @@ class CudaRuntime(Runtime):
     def is_capturing(self) -> bool:
         return self._driver.is_capturing()
 
+    def queue(self) -> object:
+        return object() if self._driver.is_capturing() else self._driver.current_stream()
+
     def hold(self, buffers: Sequence[Tensor]) -> None:
         if self.is_capturing():
             # Nobody tells us when the graph is gone, so these few kilobytes stay.

@@ -14,6 +14,7 @@ from torch import Tensor
 from halfstep.ops.errors import KernelError
 from halfstep.ops.runtimes import nvrtc
 from halfstep.ops.runtimes.sources import Program
+from halfstep.torch_compat import current_stream_handle
 
 
 class Driver:
@@ -38,9 +39,12 @@ class Driver:
     def launch(self, kernel: Any, args: Structure, grid: int, threads: int) -> None:
         # The driver copies the parameters before it returns, also when a graph records the launch.
         parameters = (ctypes.c_void_p * 1)(ctypes.addressof(args))
-        stream = nvrtc.bindings("driver").CUstream(torch.cuda.current_stream(self.device).cuda_stream)
+        stream = nvrtc.bindings("driver").CUstream(self.current_stream())
         with self._in_context():
             _call("cuLaunchKernel", kernel, grid, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(parameters), 0)
+
+    def current_stream(self) -> int:
+        return current_stream_handle(self.device)
 
     def is_capturing(self) -> bool:
         if torch.cuda.current_device() == self.device.index:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep.errors import ConfigError
+from halfstep.ops.step.launch import Total
 from halfstep.ops.step.result import scalar_dtype
 from halfstep.ops.tensors.sharding import is_sharded, local_part, sum_over
 
@@ -23,58 +25,54 @@ def family_of(tensor: Tensor, apart: bool) -> object:
     return getattr(tensor, "device_mesh", "plain") if apart else "together"
 
 
-class ShardSum:
-    """Turns each rank's per-tensor sums into sums over whole tensors, usually with one collective.
+def shard_sum_for(tensors: Mapping[int, Any], count: int, apart: Collection[int] = ()) -> Total | None:
+    """Returns a function that turns this rank's sums into sums over whole tensors, or None if none is sharded.
 
+    That function takes a row for each of `count` tensors, zero for those not among `tensors`, and may overwrite it.
     A value that several ranks hold counts once, and a plain tensor among DTensors is taken to be replicated.
     The tensors in `apart` may be different ones on other ranks, so each is summed over its own mesh alone.
     """
-
-    def __init__(self, tensors: Mapping[int, Any], count: int, apart: Collection[int] = ()) -> None:
-        families: dict[Any, dict[int, Any]] = defaultdict(dict)
-        for index, tensor in tensors.items():
-            families[family_of(tensor, index in apart)][index] = tensor
-        # In the order of the parameters, which is the same on ranks that have bound different ones first.
-        self._sums = [_MeshSum(family, count) for family in sorted(families.values(), key=min)]
-
-    @classmethod
-    def needed_for(cls, tensors: Mapping[int, Tensor], count: int, apart: Collection[int] = ()) -> ShardSum | None:
-        return cls(tensors, count, apart) if any(map(is_sharded, tensors.values())) else None
-
-    def __call__(self, sums: Tensor) -> Tensor:
-        """`sums` has a row for each of the `count` tensors."""
-        first, *others = (mesh_sum(sums) for mesh_sum in self._sums)
-        return sum(others, first)
+    if not any(map(is_sharded, tensors.values())):
+        return None
+    families: dict[Any, dict[int, Any]] = defaultdict(dict)
+    for index, tensor in tensors.items():
+        families[family_of(tensor, index in apart)][index] = tensor
+    # In the order of the parameters, which is the same on ranks that have bound different ones first.
+    mesh_sums = [_mesh_sum(family, count, len(families) == 1) for family in sorted(families.values(), key=min)]
+    return lambda sums: functools.reduce(torch.add, [mesh_sum(sums) for mesh_sum in mesh_sums])
 
 
-class _MeshSum:
-    def __init__(self, tensors: Mapping[int, Any], count: int) -> None:
-        meshes = {tensor.device_mesh for tensor in tensors.values() if is_sharded(tensor)}
-        self._groups: Sequence[Any] = []
-        ranks, device = 1, local_part(next(iter(tensors.values()))).device
-        if any(mesh.size() > 1 for mesh in meshes):
-            members = {mesh: set(mesh.mesh.flatten().tolist()) for mesh in meshes}
-            widest = max(meshes, key=lambda mesh: (mesh.size(), str(mesh)))
-            if any(not held <= members[widest] for held in members.values()):
-                raise ConfigError(
-                    "Cannot take one norm over these DTensors: none of their meshes contains all the others."
-                )
-            whole_world = widest.ndim > 1 and widest.size() == dist.get_world_size()
-            self._groups = [None] if whole_world else widest.get_all_groups()
-            ranks, device = widest.size(), widest.device_type
-        shares = [0.0] * count
-        for index, tensor in tensors.items():
-            shares[index] = _shard_count(tensor) / ranks
-        # Not blocking, or the host would wait for the device whenever the set of gradients changes.
-        self._shares = torch.tensor(shares, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
+def _mesh_sum(tensors: Mapping[int, Any], count: int, is_only_family: bool) -> Total:
+    meshes = {tensor.device_mesh for tensor in tensors.values() if is_sharded(tensor)}
+    widest = max(meshes, key=lambda mesh: (mesh.size(), str(mesh)), default=None)
+    groups: Sequence[Any] = []
+    ranks = 1
+    device = local_part(next(iter(tensors.values()))).device
+    if widest is not None and widest.size() > 1:
+        if any(not _mesh_members(mesh) <= _mesh_members(widest) for mesh in meshes):
+            raise ConfigError("Cannot take one norm over these DTensors: none of their meshes contains all the others.")
+        ranks = widest.size()
+        device = widest.device_type
+        groups = [None] if widest.ndim > 1 and ranks == dist.get_world_size() else widest.get_all_groups()
+    shares = [_shard_count(tensors[index]) / ranks if index in tensors else 0.0 for index in range(count)]
+    counts_all = is_only_family and sum(shares) == len(tensors)
+    # Not blocking, or the host would wait for the device whenever the set of gradients changes.
+    weights = torch.tensor(shares, dtype=torch.float64, device="cpu").to(device, non_blocking=True).unsqueeze(1)
 
-    def __call__(self, sums: Tensor) -> Tensor:
-        shares = self._shares.unsqueeze(1)
-        # Another family's infinity times zero would be NaN, and spoil the tensor at its position on other ranks.
-        total = torch.where(shares > 0, sums.to(shares.device).reshape(len(sums), -1) * shares, 0)
-        for group in self._groups:
+    def mesh_sum(sums: Tensor) -> Tensor:
+        total = sums.to(weights)
+        if not counts_all:
+            # Another family's infinity times zero would be NaN, and spoil the tensor at its position on other ranks.
+            total = torch.where(weights > 0, total.reshape(count, -1) * weights, 0).view(sums.shape)
+        for group in groups:
             dist.all_reduce(total, group=group)
-        return total.view(sums.shape).to(sums.device)
+        return total.to(sums.device)
+
+    return mesh_sum
+
+
+def _mesh_members(mesh: Any) -> set[int]:
+    return set(mesh.mesh.flatten().tolist())
 
 
 def sum_over_shards(values: Tensor, param: Any) -> Tensor:
@@ -156,7 +154,7 @@ class NormRanks:
         return math.prod(dist.get_world_size(_usable(ranks)) for ranks in self._named_for(group) if ranks is not None)
 
     def check_mesh(self, group: int, param: Any) -> None:
-        mesh = set(param.device_mesh.mesh.flatten().tolist()) if self._named and is_sharded(param) else set()
+        mesh = _mesh_members(param.device_mesh) if self._named and is_sharded(param) else set()
         for ranks in self._named_for(group):
             if len(shared := mesh & _members(ranks)) > 1:
                 raise ConfigError(
@@ -175,11 +173,7 @@ class NormRanks:
         for ranks, groups in self._named:
             members = sorted(by_group.keys() & (groups or by_group.keys()))
             subtotal = torch.stack([by_group.pop(number) for number in members]).sum(0)
-            if ranks is not None:
-                if dist.get_backend_config(_usable(ranks)) == "cuda:nccl" and subtotal.is_cpu:
-                    subtotal = subtotal.cuda()
-                dist.all_reduce(subtotal, group=ranks)
-            by_group[members[0]] = subtotal.to(values.device)
+            by_group[members[0]] = subtotal if ranks is None else sum_over(subtotal, _usable(ranks))
         return torch.stack(list(by_group.values())).sum(0)
 
 
@@ -190,7 +184,7 @@ def _usable(ranks: Any) -> Any:
 
 
 def _members(ranks: Any) -> set[int]:
-    return set(dist.get_process_group_ranks(ranks)) if isinstance(ranks, dist.ProcessGroup) else set()
+    return set(dist.get_process_group_ranks(ranks)) if ranks is not None and ranks != _LOST_IN_PICKLING else set()
 
 
 def _replaces(new: Any, old: Any) -> bool:

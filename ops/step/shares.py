@@ -23,9 +23,8 @@ class Shares:
     """One step's account, with an element for each slot.
 
     `history` holds each h, all zero at first, and -1 for a parameter that is not trained. It is None without
-    clipping. `total` sums over the parameters of all ranks. Only `conclude` calls it, because a pipeline stage that
-    waited for the others during backward would wait for ever. So where ranks hold different parameters, `even`
-    stands for 1 / n.
+    clipping. Only `conclude` sums over the parameters of other ranks, because a pipeline stage that waited for the
+    others during backward would wait for ever. So where ranks hold different parameters, `even` stands for 1 / n.
     """
 
     def __init__(
@@ -35,22 +34,25 @@ class Shares:
         scale: float | Tensor,
         max_norm: float | None,
         history: Tensor | None,
-        total: Callable[[Tensor], Tensor],
         even: Tensor | None = None,
     ) -> None:
         dtype = scalar_dtype(device)
-        self.scale, self.sums = scalar_on(device, scale), memory.zeros((count,), dtype, device)
-        self.skipped, self.factors = memory.zeros((count,), torch.bool, device), memory.empty((count,), dtype, device)
+        self.device = device
+        self.scale = scalar_on(device, scale)
+        self.sums = memory.zeros((count,), dtype, device)
+        self.skipped = memory.zeros((count,), torch.bool, device)
+        self.factors = memory.empty((count,), dtype, device)
         self.correction = Correction(self.skipped, self.factors)
-        self._total, self._clips = total, history is not None
+        self._clips = history is not None
         if history is None or not max_norm:
             self.limits = torch.zeros_like(self.sums)  # which the kernels take for no limit
             return
         known = self._history = history.to(dtype).clamp(min=0)
-        has_history = known.sum() > 0
+        known_total = known.sum()
         if even is None:
-            known, even = known / known.sum(), 1 / (history >= 0).to(dtype).sum().clamp(min=1)
-        shares = torch.where(has_history, (1 - _EVEN_PART) * known + _EVEN_PART * even, even)
+            known = known / known_total
+            even = (history >= 0).sum(dtype=dtype).clamp(min=1).reciprocal()
+        shares = torch.where(known_total > 0, (1 - _EVEN_PART) * known + _EVEN_PART * even, even)
         self.limits = shares.sqrt() * max_norm
 
     def note(self, sums: Tensor) -> None:
@@ -68,11 +70,12 @@ class Shares:
             if isinstance(tensor, Tensor) and tensor.device == stream.device:
                 tensor.record_stream(stream)
 
-    def conclude(self) -> tuple[StepResult, Tensor | None]:
+    def conclude(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> tuple[StepResult, Tensor | None]:
         """The result, and the next `history`, which stays as it was unless the step was finite."""
         if not self._clips:
-            return decide(self.sums, self.scale, 0, self._total(self.sums)), None
-        total, known_total = self._total(torch.stack([self.sums, self._history], dim=1))
-        result, seen = decide(self.sums, self.scale, 0, total), self.sums / total
+            return decide(self.sums, self.scale, 0, sum_over_ranks(self.sums)), None
+        total, known_total = sum_over_ranks(torch.stack([self.sums, self._history], dim=1))
+        result = decide(self.sums, self.scale, 0, total)
+        seen = self.sums / total
         blended = torch.where(known_total > 0, _MEMORY * self._history / known_total + (1 - _MEMORY) * seen, seen)
         return result, torch.where(result.skipped | (total == 0), self._history, blended)

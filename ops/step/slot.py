@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from operator import attrgetter
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import repeat
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,8 +14,10 @@ from halfstep.ops.formats.gradients import plain_gradient
 from halfstep.ops.formats.storage import Storage
 from halfstep.ops.formats.weights import Output
 from halfstep.ops.rule import Rule, TwoStageRule
-from halfstep.ops.step.backend import Backend
-from halfstep.ops.tensors.sharding import is_sharded, local_part
+from halfstep.ops.step.launch import Launch
+from halfstep.ops.tensors.fingerprint import Fingerprint
+from halfstep.ops.tensors.layout import addresses_of, is_addressable
+from halfstep.ops.tensors.sharding import is_sharded, local_part, local_parts
 
 
 class Stage(NamedTuple):
@@ -35,9 +37,21 @@ def stages_of(rule: Rule, storage: Storage, device: torch.device) -> list[Stage]
     ]
 
 
+class Backend(Protocol):
+    """One way of updating tensors on one device, with what it keeps for the slots of one plan."""
+
+    name: str
+
+    def bind(self, slot: Slot, source: Tensor) -> None:
+        """`source` shows what kind of tensor the slot's gradient will be."""
+
+    def launch_for(self, kinds: Sequence[Sequence[Slot]]) -> Launch:
+        """The slots of one kind share a kernel. The kinds of one rule are adjacent."""
+
+
 @dataclass(eq=False)
 class Slot:
-    """It looks its state up and never holds it, so that state which a user clears or offloads is really freed."""
+    """One parameter's record. It looks its state up and never holds it, so that state which a user clears is freed."""
 
     index: int  # among all the optimizer's parameters
     group: int
@@ -52,6 +66,10 @@ class Slot:
     noise_offset: int = 0
     gradient_scales: Tensor | None = None  # where the gradient is held in 8 bits
     then: Slot | None = None  # the second stage of a `TwoStageRule`
+    kind: tuple[int, ...] = ()  # the plan's numbers for its backend, its rule and its kernel
+    _keys: list[str] = field(default_factory=list)
+    _fingerprint: Any = None
+    _addresses: list[int] | None = None
 
     @property
     def weight(self) -> Tensor:
@@ -74,24 +92,22 @@ class Slot:
         """This rank's part of each state tensor that these formats use."""
         state = self.state()
         buffers = {key: self.walked(local_part(state[key])) for key in self.storage.tensors(())}
-        if self.storage.scaled and self.param.device.type != "xla":
-            # Through `.data`, which leaves their version counters to tell of a user's edits.
-            buffers = {key: tensor.data for key, tensor in buffers.items()}
         return {"step": state["step"], **buffers}
 
+    def remember_tensors(self, source: Tensor) -> None:
+        """Notes the address, dtype, shape and strides that `is_current` expects of each tensor."""
+        self._keys = ["step", *self.storage.tensors(()), *(self.then.storage.tensors(()) if self.then else ())]
+        tensors = self._tensors()
+        self._fingerprint = Fingerprint([source, *tensors])
+        self._addresses = addresses_of(tensors) if all(map(is_addressable, tensors)) else None
 
-class Kind(NamedTuple):
-    """Selected slots that share a device, a rule and formats, and so a kernel."""
+    def is_current(self, source: Tensor) -> bool:
+        """Users and frameworks replace weights and state unannounced, and a kernel would write to a stale address."""
+        tensors = self._tensors()
+        if not self._fingerprint.check(source, *tensors):
+            return False
+        return self._addresses is None or self._addresses == addresses_of(tensors)
 
-    slots: list[Slot]
-    indices: list[int]
-    params: list[Tensor]
-
-    @classmethod
-    def of(cls, indices: list[int], slots: Mapping[int, Slot]) -> Kind:
-        members = list(map(slots.__getitem__, indices))
-        return cls(members, indices, list(map(attrgetter("param"), members)))
-
-    @property
-    def first(self) -> Slot:
-        return self.slots[0]
+    def _tensors(self) -> list[Tensor]:
+        # `dict.get` does not wait for the copies of offloaded state.
+        return local_parts([self.param, *map(dict.get, repeat(self.state() or {}), self._keys)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from typing import Any, Protocol, TypeGuard, runtime_checkable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,41 +12,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep.ops.formats.rounding import widen
-from halfstep.ops.step.result import StepResult
 from halfstep.ops.tensors.sharding import check_replicas, local_part, sum_over
 from halfstep.optimizers.common.parameters import full_dtype, parameters_of
 from halfstep.torch_compat import skips_on_device
 
 
-@runtime_checkable
-class UnscalesItself(Protocol):
-    """`step(scale=...)` unscales, checks and skips, and reports in `last_step`."""
-
-    last_step: StepResult
-
-    def step(self, *, scale: float | Tensor | None = None) -> Any: ...
-
-
-@runtime_checkable
-class KeepsLowBits(Protocol):
-    def full_precision(self, param: Tensor) -> Tensor: ...
-
-    def set_full_precision(self, param: Tensor, value: Tensor) -> None: ...
-
-
-@runtime_checkable
-class ResetsMoments(Protocol):
-    def reset_moments(self) -> None: ...
-
-
-@runtime_checkable
-class AveragesMoments(Protocol):
-    def average_params(self, group: dist.ProcessGroup | None = None) -> None: ...
-
-
-def takes_scale(optimizer: Optimizer) -> TypeGuard[UnscalesItself]:
-    # `isinstance` looks only at names, and every optimizer has a `step`.
-    return _has_scale_argument(type(optimizer).step) and isinstance(optimizer, UnscalesItself)
+def takes_scale(optimizer: Optimizer) -> bool:
+    """Whether `step(scale=...)` unscales, checks and skips, and reports in `last_step`."""
+    return hasattr(optimizer, "last_step") and _has_scale_argument(type(optimizer).step)
 
 
 @functools.cache
@@ -75,13 +48,13 @@ def step_unless(optimizer: Optimizer, skipped: Tensor) -> bool:
 
 def read_weight(optimizer: Optimizer, param: Tensor) -> Tensor:
     """A copy in fp32 or wider, with the low bits if the optimizer keeps any."""
-    weight = optimizer.full_precision(param) if isinstance(optimizer, KeepsLowBits) else param
+    weight = optimizer.full_precision(param) if hasattr(optimizer, "full_precision") else param
     return weight.detach().to(full_dtype(param), copy=True)
 
 
 @torch.no_grad()
 def write_weight(optimizer: Optimizer, param: Tensor, weight: Tensor) -> None:
-    if isinstance(optimizer, KeepsLowBits):
+    if hasattr(optimizer, "set_full_precision"):
         optimizer.set_full_precision(param, weight)
     else:
         param.copy_(weight)
@@ -89,7 +62,7 @@ def write_weight(optimizer: Optimizer, param: Tensor, weight: Tensor) -> None:
 
 def reset_moments(optimizer: Optimizer) -> None:
     """Forgets the moments and step counts."""
-    if isinstance(optimizer, ResetsMoments):
+    if hasattr(optimizer, "reset_moments"):
         optimizer.reset_moments()
     elif isinstance(optimizer, torch.optim.Adagrad):  # it builds its state only in its constructor
         for state in filter(None, map(optimizer.state.get, parameters_of(optimizer.param_groups))):
@@ -102,7 +75,7 @@ def reset_moments(optimizer: Optimizer) -> None:
 @torch.no_grad()
 def average_moments(optimizer: Optimizer, group: dist.ProcessGroup | None) -> None:
     """Averages over ranks the element-wise floating-point state that every rank has."""
-    if isinstance(optimizer, AveragesMoments):
+    if hasattr(optimizer, "average_params"):
         optimizer.average_params(group)
         return
     check_replicas(parameters_of(optimizer.param_groups), group)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from halfstep.errors import ConfigError
 from halfstep.ops.tensors.sharding import local_part, whole
-from halfstep.optimizers.common.any_optimizer import UnscalesItself
 from halfstep.optimizers.common.parameters import parameters_of
-from halfstep.torch_compat import is_flat_shard, never_compiled
+from halfstep.torch_compat import is_flat_shard
 
 _ZERO_MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
 
@@ -47,52 +45,30 @@ def combined_scale(optimizer: Optimizer, scale: float | Tensor | None) -> float 
     return scale
 
 
-def observe_zero_redundancy() -> None:
-    """For an optimizer that is being built. ZeroRedundancyOptimizer leaves no mark on it, but its steps can be seen."""
-    if _ZERO_MODULE in sys.modules and dist.is_initialized():
-        _install_zero_check()
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-@functools.cache
-def _install_zero_check() -> None:
-    register_optimizer_step_pre_hook(_check_zero_step)
+def is_called_by_zero() -> bool:
+    """ZeroRedundancyOptimizer leaves no mark on the optimizer that it wraps, so this looks for it among the callers."""
+    frames = traceback.walk_stack(None) if _ZERO_MODULE in sys.modules else ()
+    return any(frame.f_globals.get("__name__") == _ZERO_MODULE for frame, _ in frames)
 
 
-@never_compiled
-def _check_zero_step(optimizer: Any, _: Any, keywords: dict[str, Any]) -> None:
-    if not isinstance(optimizer, sys.modules[_ZERO_MODULE].ZeroRedundancyOptimizer):
-        return
-    inner = getattr(optimizer, "optim", None)
-    if not isinstance(inner, UnscalesItself):
-        return
-    if not hasattr(inner, "gradients"):
+def refuse_hidden_shards(groups: Sequence[dict[str, Any]]) -> None:
+    """For a step that needs the norm of all gradients."""
+    refuse_flat_shards(groups)
+    if world_size() > 1 and is_called_by_zero():
         raise ConfigError(
-            "ZeroRedundancyOptimizer would load checkpoints past MasterWeights, and show it one share of the "
-            "gradients. Give it a halfstep optimizer, or use FSDP2."
+            "ZeroRedundancyOptimizer shows each rank only its share of the gradients, so max_grad_norm and the "
+            "overflow check of a scale would act on the norm of that share. Pass max_grad_norm=None and call "
+            "torch.nn.utils.clip_grad_norm_ before the step, or use FSDP2."
         )
-    if inner.gradients in ("int8", "release"):
-        raise ConfigError(f"ZeroRedundancyOptimizer needs the gradients that {inner.gradients!r} frees. Use FSDP2.")
-    clips = any(group.get("max_grad_norm") for group in optimizer.param_groups)
-    if clips or keywords.get("scale") is not None:
-        raise ConfigError(
-            "ZeroRedundancyOptimizer shows each rank only its share of the gradients, so "
-            f"{'max_grad_norm' if clips else 'the overflow check of a scale'} would act on the norm of that share. "
-            "Pass max_grad_norm=None and call torch.nn.utils.clip_grad_norm_ before the step, or use FSDP2."
-        )
-
-
-def grad_scaler_refusal(gradients: str) -> ConfigError:
-    return ConfigError(
-        f"torch's GradScaler looks for gradients in .grad, where gradients={gradients!r} leaves none. Use "
-        "halfstep.build_scaler('dynamic'), which has the same calls."
-    )
 
 
 def refuse_flat_shards(groups: Sequence[dict[str, Any]]) -> None:
     """For a step that needs a norm. The first FSDP shows its shards as plain tensors, with no word of the rest."""
-    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-        return
-    if any(map(is_flat_shard, parameters_of(groups))):
+    if world_size() > 1 and any(map(is_flat_shard, parameters_of(groups))):
         raise ConfigError(
             "FullyShardedDataParallel shows each rank only its shard, so clipping, the overflow check and LAMB's "
             "norms would act on that shard alone. Use FSDP2 (torch.distributed.fsdp.fully_shard)."

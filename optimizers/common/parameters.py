@@ -27,8 +27,9 @@ def parameters_of(groups: Sequence[Group]) -> list[Tensor]:
     return list(itertools.chain.from_iterable(group["params"] for group in groups))
 
 
-def gradient_dtype(param: Tensor) -> torch.dtype:
-    return getattr(param, "grad_dtype", None) or param.dtype
+def group_numbers(groups: Sequence[Group]) -> list[int]:
+    """The number of each parameter's group, by the parameter's position."""
+    return [number for number, group in enumerate(groups) for _ in group["params"]]
 
 
 def full_dtype(param: Tensor) -> torch.dtype:
@@ -122,7 +123,10 @@ def _gradient_problem(param: Tensor, grad: Tensor) -> str | None:
     if grad.layout != torch.strided:
         return "has a sparse gradient; use torch.optim.SparseAdam for it, or make the gradient dense"
     if grad.shape != param.shape or grad.device != param.device or grad.dtype not in _DTYPES:
-        return f"is on {param.device}, but its gradient is {grad.dtype} of shape {tuple(grad.shape)} on {grad.device}"
+        return (
+            f"is on {param.device}, but its gradient is {grad.dtype} of shape {tuple(grad.shape)} on {grad.device}. "
+            "Move or replace a parameter only between step() and the next backward pass"
+        )
     if is_released(local_part(param)) or is_released(local_part(grad)):
         return "or its gradient has had its storage released"
     return None

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import weakref
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from operator import attrgetter
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,47 +16,22 @@ from halfstep.ops.formats.weights import Output
 from halfstep.ops.offload.pinned import host_copy, is_on_host_for
 from halfstep.ops.rule import Hyper, Moment, Rule
 from halfstep.ops.step import phases
+from halfstep.ops.step.launch import Step
 from halfstep.ops.step.plan import Selection
-from halfstep.ops.step.slot import Stage
+from halfstep.ops.step.slot import Slot, Stage
 from halfstep.ops.tensors import memory
 from halfstep.ops.tensors.sharding import local_part
-from halfstep.optimizers.engine.binding import Binding, backend_for, update_from
-from halfstep.optimizers.engine.outcome import Outcome
-from halfstep.optimizers.engine.planner import Planner
 from halfstep.optimizers.gradients.hooks import HookedGradients
 from halfstep.optimizers.gradients.open_step import OpenStep
+from halfstep.optimizers.gradients.planner import Planner, update_stages
 from halfstep.optimizers.state.placement import offloads
 from halfstep.optimizers.state.recipe import can_scale
 from halfstep.optimizers.state.store import Member, StateStore
 from halfstep.torch_compat import zero_all
 
 _SALT_SPACING = 0x2545F491
-_batches = attrgetter("batches")
-_CODES, _SCALES = CODED_GRADIENT.key, CODED_GRADIENT.scale_key
-
-
-@dataclass
-class _Buffer:
-    """One parameter's sum of gradients.
-
-    Offloading moves only the codes: emptying a buffer clears its scales, and the host would have to wait to do that.
-    """
-
-    made_for: tuple[torch.Size, torch.device]
-    tensors: dict[str, Any]  # the codes and their scales
-    param: Tensor  # held, so that its id stays its own
-    batches: int = 0
-
-    def check(self) -> bool:
-        """Whether it still fits its parameter. Gradients that it holds must."""
-        local = local_part(self.param)
-        fits = self.made_for == (local.shape, local.device)
-        if self.batches and not fits:
-            raise RuntimeError("A parameter changed its shape or device while its gradient was waiting in 8 bits.")
-        return fits
-
-
-_Buffers = dict[int, _Buffer]  # by the id of the parameter
+_CODES = CODED_GRADIENT.key
+_SCALES = CODED_GRADIENT.scale_key
 
 
 def _add(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
@@ -76,65 +47,91 @@ def adding_stage(gradient: MomentFormat) -> Stage:
     return Stage(ACCUMULATE, Storage(gradient, Output(None), (CODED_GRADIENT,)))
 
 
-class _AccumulatingStep(OpenStep):
-    def __init__(self, captured: bool) -> None:
-        super().__init__(captured)
-        self.filled: _Buffers = {}
-        # By position, the buffers that `step()` has set out to apply, and the codes of those that it has not reached.
-        self.applying: tuple[dict[int, int], dict[int, Tensor]] = {}, {}
+class _Adder(Planner):
+    """Its slots add each gradient to a buffer of codes and scales. The parameter's step count picks the random bits.
 
-    def empty(self, keys: Collection[int]) -> None:
-        if keys:
-            zero_all([self.filled[key].tensors[_SCALES] for key in keys])
-        for key in keys:
-            self.filled.pop(key).batches = 0
-
-    def empty_applied(self) -> None:
-        keys, waiting = self.applying
-        self.empty([key for position, key in keys.items() if position not in waiting and key in self.filled])
-        self.applying = {}, {}
-
-    def close(self) -> None:
-        self.empty(list(self.filled))
-
-
-class Int8Gradients(HookedGradients[_AccumulatingStep]):
-    name = "int8"
+    Offloading moves only the codes: emptying a buffer clears its scales, and the host would have to wait to do that.
+    """
 
     def __init__(self, store: StateStore) -> None:
         super().__init__(store)
-        self._buffers: _Buffers = {}
-        add = functools.partial(_add_to_buffer, store, self._buffers)
-        self._adder = Planner(store, add, functools.partial(_buffer_as_state, store, self._buffers))
-        self.planner = Planner(store, functools.partial(_update_from_buffer, store, self._buffers), coded=True)
+        self.buffers: dict[int, dict[str, Tensor]] = {}  # by the id of the parameter
+
+    def slot_for(self, member: Member, source: Tensor) -> Slot:
+        param = member.param
+        slot = self.new_slot(member, [adding_stage(plain_gradient(source.dtype))], source)
+        slot.grid = lines, length = _grid(param)
+        device = local_part(param).device
+        home = torch.device("cpu") if offloads(param, member.recipe) else device
+        buffer = self.buffer_of(param)
+        self.store.state_for(member)
+        if _CODES not in buffer:
+            buffer[_SCALES] = memory.zeros((lines, blocks_in(length)), torch.float32, device)
+            buffer[_CODES] = memory.zeros(CODED_GRADIENT.stored_shape(slot.grid), torch.int8, home)
+        codes = buffer[_CODES]
+        if codes.device != home or (home != device and not is_on_host_for(codes, device)):
+            self.store.wait_for_copies()
+            with self.store.explaining_host_memory():
+                buffer[_CODES] = codes.to(home) if home == device else host_copy(codes, device)
+        state = slot.state
+        slot.state = lambda: {**buffer, "step": dict.get(state() or {}, "step")}
+        return slot
+
+    def buffer_of(self, param: Tensor) -> dict[str, Tensor]:
+        """Without tensors, if it had none that fit the parameter."""
+        buffer = self.buffers.setdefault(id(param), {})
+        expected = CODED_GRADIENT.stored_shape(_grid(param)), local_part(param).device
+        if _CODES in buffer and (buffer[_CODES].shape, buffer[_SCALES].device) != expected:
+            if buffer[_SCALES].any():
+                raise RuntimeError("A parameter changed its shape or device while its gradient was waiting in 8 bits.")
+            buffer.clear()
+        return buffer
+
+
+class _Applier(Planner):
+    """Its slots update each weight from the codes in its buffer."""
+
+    def __init__(self, adder: _Adder) -> None:
+        super().__init__(adder.store)
+        self._adder = adder
+
+    def slot_for(self, member: Member, source: Tensor) -> Slot:
+        buffer = self._adder.buffer_of(member.param)
+        slot = self.new_slot(member, update_stages(member, CODED_GRADIENT))
+        slot.grid = _grid(member.param)
+        slot.gradient_scales = buffer[_SCALES]
+        self.store.ready_for_update(member)
+        return slot
+
+
+class Int8Gradients(HookedGradients):
+    name = "int8"
+
+    def __init__(self, optimizer: Any, store: StateStore) -> None:
+        super().__init__(optimizer, store)
+        self._adder = _Adder(store)
+        self.planner = _Applier(self._adder)
+        self._filled: dict[int, dict[str, Tensor]] = {}  # the buffers that hold a gradient, by position
 
     def check_idle(self) -> None:
-        if self.open is not None and (self.open.buckets or self.open.filled):
+        super().check_idle()
+        self.notice_edits()
+        if self.open is not None:
             raise RuntimeError(
                 "Gradients are waiting in 8 bits. Call step() or zero_grad() before changing `gradients`."
             )
 
     def forget(self) -> None:
+        if self.half_written:
+            self.abandon()
         super().forget()
         self._adder.forget()
+        self.begin(None)
 
     def abandon(self) -> None:
-        if self.open is not None:
-            self.streams.follow_all()
+        self.worker.cancel()
+        self._empty(list(self._filled))
         super().abandon()
-
-    def zero_grad(self, ids: set[int] | None = None) -> None:
-        if (step := self.open) is None:
-            return
-        held = set(step.filled).union(*(bucket.grads for bucket in step.buckets.values()))
-        if ids is not None and held - ids:
-            for bucket in step.buckets.values():
-                for key in ids & bucket.grads.keys():
-                    bucket.elements -= bucket.grads.pop(key)[0].numel()
-            self.streams.follow_all()
-            step.empty(ids & step.filled.keys())
-        else:
-            self.abandon()
 
     def stages_in_backward(self, param: Tensor) -> list[Stage]:
         return [adding_stage(super().format_for(param))]
@@ -146,92 +143,75 @@ class Int8Gradients(HookedGradients[_AccumulatingStep]):
         lines, length = grid = _grid(param)
         return (0 if offloaded else math.prod(CODED_GRADIENT.stored_shape(grid))) + 4 * lines * blocks_in(length)
 
-    def begin(self, captured: bool, scale: float | Tensor | None) -> _AccumulatingStep:
-        return _AccumulatingStep(captured)
+    def begin(self, scale: float | Tensor | None) -> None:
+        groups = self.store.groups
+        self._adder.follow_groups([self.optimizer.recipe_for(group) for group in groups])
+        self._adding = Step([Hyper(lr=0.0, ema_decay=0.0, ema_warmup=0.0)] * len(groups), counts=0)
 
-    def enter_backward(self, step: _AccumulatingStep) -> None:
-        if step.has_failed:
+    def lay_out(self, params: list[Tensor]) -> None:
+        super().lay_out(params)
+        self.begin(None)
+
+    def reenter(self, step: OpenStep, position: int) -> None:
+        # Until the pass ends, autograd finds no placeholder. Adding to one is slow, and makes FSDP2's copies block.
+        self.uncover(step, [self.places[covered] for covered in step.covered])
+        if step.failed and step is self.open:
+            self.leave(step)
             raise RuntimeError(
                 "The last batch failed half way, and gradients='int8' still holds a part of it. Call zero_grad() on "
                 "the optimizer or the model to drop all that it holds, or step() to apply it."
             )
-        self._follow_groups()
+        if position in step.batches:
+            self.flush()  # so that a bucket holds one batch, whose number picks the random bits
 
-    def arrive(self, step: _AccumulatingStep, param: Tensor, position: int) -> None:
-        if step.holds(param):  # from the last batch
-            self.flush(step)
+    def leave(self, step: OpenStep) -> None:
+        for position in step.batches.keys() - step.covered:
+            self.cover(step, self.places[position])
 
-    def consume(self, step: _AccumulatingStep, grads: dict[int, Tensor]) -> None:
-        selection, sources = self._adder.select(grads)
-        buffers = {position: self._buffers[id(self._adder.params[position])] for position in grads}
-        # The step count and the number of the batch pick the random bits, so a resumed run draws the same ones.
-        salt = (1 + max(map(_batches, buffers.values()))) * _SALT_SPACING
-        self.before_running(selection, sources, self._adder)
-        step.filled.update({id(buffer.param): buffer for buffer in buffers.values()})
-        try:
-            self._adder.run(phases.accumulate(selection, sources, salt), phases.ONE_PASS, grads)
-        finally:
-            for position, buffer in buffers.items():
-                buffer.batches += position not in grads
-
-    def step(self, scale: float | Tensor | None) -> Outcome:
-        with self.lock:
-            settings, step = self.store.settings(scale), self.resume(scale)
-            self._adder.follow_groups(settings.recipes)
-            step.empty_applied()  # if the last call was interrupted
-            self.drain(step)
-            keys = {position: key for position, key in enumerate(map(id, self.store.params)) if key in step.filled}
-            codes = {position: step.filled[key].tensors[_CODES] for position, key in keys.items()}
-            step.applying = keys, codes
-            outcome = self.whole_step(settings, codes)
+    def drop(self, step: OpenStep, positions: list[int]) -> None:
+        if len(positions) == len(step.batches):
             self.abandon()
-            return outcome
+            return
+        self.check_whole()
+        for position in positions:
+            del step.batches[position]
+            self.places[position].bucket.grads.pop(position, None)
+        self._empty([position for position in positions if position in self._filled])
 
-    def before_running(
-        self, selection: Selection, sources: Mapping[int, Tensor], planner: Planner | None = None
-    ) -> None:
-        super().before_running(selection, sources, planner)
-        if any(kind.first.backend.name == "portable" for kind in selection.kinds):
-            for staging in self.store.stagings.values():  # torch ops copy by themselves, what kernels may have written
-                staging.wait()
+    def consume(self, grads: dict[int, Tensor], batch: int) -> None:
+        # The step count and the number of the batch pick the random bits, so a resumed run draws the same ones.
+        self._adding.noise_salt = batch * _SALT_SPACING
+        selection = self.select(self._adder, self._adding, self._adder.local_parts(grads), grads)
+        self.begin_writing()
+        for position in grads:
+            self._filled[position] = self._adder.buffers[id(self.params[position])]
+        phases.update(selection, self._adding)
+        self._adding.sources = {}
 
-    def _follow_groups(self) -> None:
-        self._adder.follow_groups(list(map(self.store.rules.recipe_for, self.store.groups)))
+    def step(self, scale: float | Tensor | None) -> Step:
+        with self.lock:
+            step = self.new_step(scale)
+            self.drain(self.resume(scale))
+            self.update_all(step, {position: self._filled[position][_CODES] for position in sorted(self._filled)}, {})
+            self.abandon()
+            return step
+
+    def select(
+        self, planner: Planner, step: Step, sources: Mapping[int, Tensor], grads: Mapping[int, Tensor]
+    ) -> Selection:
+        selection = super().select(planner, step, sources, grads)
+        if selection.any_portable:  # torch ops copy by themselves, what kernels may have written
+            self.store.wait_for_copies()
+        return selection
+
+    def _empty(self, positions: list[int]) -> None:
+        if positions:
+            self.streams.follow_all()
+            zero_all([self._filled[position][_SCALES] for position in positions])
+        for position in positions:
+            del self._filled[position]
 
 
 def _grid(param: Tensor) -> tuple[int, int]:
-    """That of scaled moments, if the parameter could have them, because one kernel walks both."""
+    """Returns the buffer's rows and row length. They match the moments', because one kernel reads both."""
     return grid_of(local_part(param).shape, can_scale(param))
-
-
-def _buffer_as_state(store: StateStore, buffers: _Buffers, param: Tensor) -> dict[str, Any]:
-    """With the parameter's own step count, which picks the random bits."""
-    return {**buffers[id(param)].tensors, "step": dict.get(store.states.get(param) or {}, "step")}
-
-
-def _add_to_buffer(store: StateStore, buffers: _Buffers, member: Member, source: Tensor) -> Binding:
-    param, local, grid = member.param, local_part(member.param), _grid(member.param)
-    fits = id(param) in buffers and buffers[id(param)].check()
-    stages = [adding_stage(plain_gradient(source.dtype))]
-    backend = backend_for(store, member, stages, source)
-    store.settle(member)
-    home = torch.device("cpu") if offloads(param, member.recipe) else local.device
-    if not fits:
-        codes = memory.zeros(CODED_GRADIENT.stored_shape(grid), torch.int8, home)
-        scales = memory.zeros((grid[0], blocks_in(grid[1])), torch.float32, local.device)
-        buffers[id(param)] = _Buffer((local.shape, local.device), {_CODES: codes, _SCALES: scales}, param)
-    tensors = buffers[id(param)].tensors
-    codes = tensors[_CODES]
-    if codes.device != home or (home != local.device and not is_on_host_for(codes, local.device)):
-        store.staging_for(param).wait()
-        with store.explaining_host_memory():
-            tensors[_CODES] = codes.to(home) if home == local.device else host_copy(codes, local.device)
-    owner = weakref.proxy(store)
-    return Binding(stages, backend, lambda: _buffer_as_state(owner, buffers, param), grid)
-
-
-def _update_from_buffer(store: StateStore, buffers: _Buffers, member: Member, codes: Tensor) -> Binding:
-    buffer = buffers[id(member.param)]
-    buffer.check()
-    binding = update_from(store, member, codes, CODED_GRADIENT)
-    return replace(binding, grid=_grid(member.param), gradient_scales=buffer.tensors[_SCALES])

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from itertools import compress, repeat
+from itertools import repeat
 from operator import is_
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,46 +23,48 @@ class History:
 
     def __init__(self, store: StateStore) -> None:
         self._store = store
-        self._flat: list[Tensor] = []  # the shares, and which are trained. Emptied when any view is dropped
         self._views: list[Callable[[], Tensor | None]] = []
+        self._flat: list[Tensor] = []  # the shares, and which are trained. Emptied when any view is dropped
         self._outline: object = None
 
     def read(self, params: list[Tensor], trained: list[bool]) -> Tensor:
         """By position, with -1 for a parameter that is not trained."""
-        shares, is_trained = self._gathered(params, trained)
+        states = [self._store.states.get(param) or {} for param in params]
+        found = map(dict.get, states, repeat(KEY))
+        outline = trained, self._store.device
+        if not (self._flat and outline == self._outline and all(map(is_, found, [view() for view in self._views]))):
+            self._gather(states, trained)
+            self._outline = outline
+        shares, is_trained = map(_in_use, self._flat)
         return torch.where(is_trained, shares, -1)
 
     def write(self, params: list[Tensor], trained: list[bool], values: Tensor) -> None:
-        for param, state in compress(zip(params, map(self._store.states.get, params), strict=True), trained):
-            if state and KEY not in state:
-                self.add_to_state(param)
-        shares, is_trained = self._gathered(params, trained)
+        """Call after `read`."""
+        for position in self._lacking:
+            if trained[position] and self._store.states.get(params[position]):
+                self.add_to_state(params[position])
+                self._flat.clear()
+        if not self._flat:
+            self.read(params, trained)
+        shares, is_trained = map(_in_use, self._flat)
         shares.copy_(torch.where(is_trained, values, shares))
 
     def add_to_state(self, param: Tensor) -> None:
         self._store.states[param].setdefault(KEY, memory.zeros((), torch.float32, local_part(param).device))
 
-    def _gathered(self, params: list[Tensor], trained: list[bool]) -> list[Tensor]:
-        """Gathers them again if someone has loaded, cleared or replaced any."""
-        states = [state or {} for state in map(self._store.states.get, params)]
-        found, device = list(map(dict.get, states, repeat(KEY))), self._store.device
-        known = [view() for view in self._views]
-        if not (self._flat and (trained, device) == self._outline and all(map(is_, found, known))):
-            shares = memory.zeros((max(len(params), 1),), torch.float32, device)
-            for position, (state, share) in enumerate(zip(states, found, strict=True)):
-                if share is not None:
-                    value = _in_use(local_part(torch.as_tensor(share)))
-                    with torch.inference_mode(False), torch.no_grad():
-                        state[KEY] = shares[position].copy_(value)
-            flat = self._flat = [shares, torch.tensor(trained or [False], device="cpu").to(device, non_blocking=True)]
-            views = map(dict.get, states, repeat(KEY))
-            self._views = [_nothing if view is None else weakref.ref(view, lambda _: flat.clear()) for view in views]
-            self._outline = trained, device
-        return list(map(_in_use, self._flat))
-
-
-def _nothing() -> None:
-    return None
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _gather(self, states: list[dict[str, Any]], trained: list[bool]) -> None:
+        device = self._store.device
+        shares = memory.zeros((max(len(states), 1),), torch.float32, device)
+        self._lacking = [position for position, state in enumerate(states) if KEY not in state]
+        self._views = [lambda: None] * len(states)
+        flat = self._flat = [shares, torch.tensor(trained or [False], device="cpu").to(device, non_blocking=True)]
+        for position, state in enumerate(states):
+            if KEY in state:
+                share = _in_use(local_part(torch.as_tensor(dict.get(state, KEY))))
+                view = state[KEY] = shares[position].copy_(share)
+                self._views[position] = weakref.ref(view, lambda _: flat.clear())
 
 
 def _in_use(tensor: Tensor) -> Tensor:

@@ -1,237 +1,319 @@
-"""Takes each gradient from its parameter during backward, and passes them on in buckets, so that launches stay few."""
+"""Takes each gradient from its parameter during backward, and passes them on in buckets."""
 
 from __future__ import annotations
 
-import itertools
-import sys
 import threading
 import weakref
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from operator import attrgetter
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 
-from halfstep.ops.errors import warn_once
+from halfstep.ops.step.launch import Step
 from halfstep.ops.step.plan import Selection
 from halfstep.ops.step.ranks import family_of
-from halfstep.ops.tensors.sharding import is_sharded, local_part
-from halfstep.optimizers.common.options import clip_norm_of
-from halfstep.optimizers.engine.planner import Planner
-from halfstep.optimizers.gradients import observers
-from halfstep.optimizers.gradients.mode import GradientMode, attached
-from halfstep.optimizers.gradients.open_step import Bucket, OpenStep
+from halfstep.ops.tensors.sharding import local_part
+from halfstep.optimizers.common.parameters import group_numbers
+from halfstep.optimizers.gradients.mode import GradientMode
+from halfstep.optimizers.gradients.open_step import Bucket, OpenStep, Place
+from halfstep.optimizers.gradients.planner import Planner
 from halfstep.optimizers.gradients.replicas import check_ranks
-from halfstep.optimizers.gradients.streams import Streams, is_capturing, wait_for_offloaded_gradient
+from halfstep.optimizers.gradients.streams import Streams, is_capturing, is_offloaded
+from halfstep.optimizers.gradients.worker import Worker
 from halfstep.optimizers.state.store import StateStore
-from halfstep.torch_compat import current_backward, never_compiled
+from halfstep.torch_compat import current_backward
 
 # A bucket is full at this share of the trained elements, so its gradients cost about 0.06 bytes for each.
 _BUCKETS = 32
-_SMALLEST_BUCKET, _LARGEST_BUCKET = 1 << 17, 1 << 25
+_SMALLEST_BUCKET = 1 << 17
+_LARGEST_BUCKET = 1 << 25
+_WORKER_BACKLOG = 24  # the worker may fall behind by this share
 
-_traits = attrgetter("requires_grad", "__class__")  # a lazy parameter changes its class when it gets a shape
-
-Step = TypeVar("Step", bound=OpenStep)
-
-
-class _Place(NamedTuple):
-    position: int
-    family: object
-    elements: int  # not this rank's part, so that all ranks agree
-    offloaded: bool  # by FSDP2
+_requires_grad = attrgetter("requires_grad")
 
 
-class HookedGradients(GradientMode, Generic[Step]):
-    """A subclass says how a step begins, what to do when a gradient arrives, and what with a full bucket."""
+class HookedGradients(GradientMode, ABC):
+    """A subclass says how a step begins and goes on, and what to do with a full bucket."""
 
-    frees_grad = True
+    open: OpenStep | None
 
-    def __init__(self, store: StateStore) -> None:
-        super().__init__(store)
-        self.open: Step | None = None
+    def __init__(self, optimizer: Any, store: StateStore) -> None:
+        super().__init__(optimizer, store)
         self.lock = threading.RLock()  # autograd has a thread for each device
         self.streams = Streams()
-        self._handles: dict[int, tuple[Tensor, Any]] = {}
-        self._places: dict[int, _Place] = {}
-        self._capacities: dict[object, int] = {}
-        self._bucket_elements = 0
+        self.worker = Worker()
+        self.params: list[Tensor] = []
+        self.places: dict[int, Place] = {}  # by position
+        self._by_id: dict[int, Place] = {}
+        self._handles: dict[int, RemovableHandle] = {}
+        self._buckets: list[Bucket] = []
+        self._copies: list[Any] = []  # the events of gradients that are on their way to the host
         self._outline: object = None
-        self._checked = self._replaced = False
-        weakref.finalize(self, _remove_hooks, self._handles)
-        attached.add(self)
-        observers.observe_other_optimizers()
-        observers.observe_zero_grad()
+        self._checked = False
+        self._detached = False
+        weakref.finalize(self, _leave_parameters, self._by_id, self._handles).atexit = False
 
     @abstractmethod
-    def begin(self, captured: bool, scale: float | Tensor | None) -> Step:
-        """`scale` is that of `step()`, if no backward pass has come before."""
+    def begin(self, scale: float | Tensor | None) -> None:
+        """Called before the first gradient of a step is taken. `scale` is that of `step()`, if that comes first."""
 
     @abstractmethod
-    def enter_backward(self, step: Step) -> None:
-        """Called before the first gradient of each backward pass is taken, and may refuse it."""
+    def reenter(self, step: OpenStep, position: int) -> None:
+        """Called when another pass, or a second gradient for this position, finds the step open."""
 
     @abstractmethod
-    def arrive(self, step: Step, param: Tensor, position: int) -> None:
-        """Called before a gradient joins its bucket."""
+    def leave(self, step: OpenStep) -> None:
+        """Called when a backward pass ends or fails."""
 
     @abstractmethod
-    def consume(self, step: Step, grads: dict[int, Tensor]) -> None:
-        """Removes the gradients from `grads` as it uses them."""
+    def drop(self, step: OpenStep, positions: list[int]) -> None:
+        """Called for gradients that were cleared after they were taken."""
+
+    @abstractmethod
+    def consume(self, grads: dict[int, Tensor], batch: int) -> None:
+        """Uses the gradients of a bucket. `batch` counts from 1."""
 
     def attach(self) -> None:
-        if self._replaced:
+        if self._detached:
             raise RuntimeError(
                 f"A newer optimizer has taken over parameters of this one, which has gradients={self.name!r}. "
                 f"To take them back, set optimizer.gradients = {self.name!r}."
             )
         params = self.store.params
-        outline = list(map(id, params)), list(map(_traits, params)), self.store.norm_ranks
-        if outline != self._outline:
-            self._lay_out(params, [param.requires_grad and not is_lazy(param) for param in params])
-            self._outline, self._checked = outline, False
+        outline = list(map(id, params)), list(map(_requires_grad, params)), self.store.norm_ranks
+        if outline == self._outline:
+            return
+        if self.open is not None:
+            self._check_positions(params)
+            self.flush()
+            self.join_worker()
+        self.lay_out(params)
+        self._outline = None if any(map(is_lazy, params)) else outline
 
     def detach(self) -> None:
         self.abandon()
-        _remove_hooks(self._handles)
-        attached.discard(self)
+        self._detached = True
+        _leave_parameters(self._by_id, self._handles)
 
-    def give_up(self) -> None:
-        self._replaced = True
-        self.detach()
+    def check_whole(self) -> None:
+        self.join_worker()
+        super().check_whole()
 
-    def has_any(self, ids: set[int]) -> bool:
-        return not ids.isdisjoint(self._handles)
+    def join_worker(self) -> None:
+        try:
+            self.worker.join()
+        except Exception:
+            self.half_written = True  # it has dropped gradients
+            raise
 
-    @property
-    def is_open(self) -> bool:
-        return self.open is not None
-
-    def look_again(self) -> None:
-        with self.lock:
-            if self.open is not None and self.open.backward == current_backward():
-                self.open.backward = -1
+    def stop_work(self) -> None:
+        self.worker.wait()
 
     def abandon(self) -> None:
-        super().abandon()
-        if self.open is not None:
-            self.open.close()
+        self.worker.cancel()
+        for bucket in self._buckets:
+            bucket.clear()
+        for position in self.open.covered if self.open else ():
+            place = self.places[position]
+            if place.param.grad is place.placeholder:
+                place.param.grad = None
+        self._copies = []
         self.open = None
 
     def bucket_bytes(self) -> int:
-        params = [param for param in self.store.params if param.requires_grad and not is_lazy(param)]
-        held, elements = sum(local_part(param).nbytes for param in params), sum(map(Tensor.numel, params))
-        return self._bucket_elements * held // max(elements, 1)
+        sizes = Counter[Bucket]()
+        held = 0
+        for place in filter(attrgetter("elements"), self.places.values()):
+            sizes[place.bucket] += place.elements
+            held += local_part(place.param).nbytes
+        return sum(min(size, bucket.capacity) for bucket, size in sizes.items()) * held // max(sizes.total(), 1)
 
-    def before_running(
-        self, selection: Selection, sources: Mapping[int, Tensor], planner: Planner | None = None
-    ) -> None:
-        self.streams.follow_all()
-        for stream in self.streams.last.values():
-            (planner or self.planner).use_on(stream, sources)
+    def take(self, param: Tensor) -> None:
+        with self.lock:
+            step = self.open
+            place = self._by_id[id(param)]
+            if step is None or step.backward != current_backward() or place.position in step.covered:
+                if param.grad is None:
+                    return
+                step = self._enter_pass(place.position)
+            if id(param) in self._by_id:
+                self._collect(step, place)
 
-    def resume(self, scale: float | Tensor | None) -> Step:
+    def select(
+        self, planner: Planner, step: Step, sources: Mapping[int, Tensor], grads: Mapping[int, Tensor]
+    ) -> Selection:
+        for stream in self.streams.follow_all():
+            planner.use_on(stream)
+        return super().select(planner, step, sources, grads)
+
+    def resume(self, scale: float | Tensor | None) -> OpenStep:
         """The step that `step()` is to finish."""
+        self.check_whole()
+        self.notice_edits()
         self.attach()
         if self.open is None and self.waiting() and is_capturing(self.store.device):
             raise self._capture_refusal()
-        self._check_capture()
-        self.open = self.open or self._begin(scale)
-        self.streams.follow_all()
+        return self._open_step(scale)
+
+    def waiting(self) -> dict[int, Tensor]:
+        """The real gradients in `.grad`, which no hook has taken: they were assigned or added by hand."""
+        covered = self.open.covered if self.open else ()
+        uncovered = (position for position in range(len(self.params)) if position not in covered)
+        return {position: grad for position in uncovered if (grad := self.params[position].grad) is not None}
+
+    def drain(self, step: OpenStep) -> None:
+        """Consumes every gradient that is left."""
+        for position in self.waiting():
+            self._collect(step, self.places[position])
+        self.flush()
+        self.check_whole()
+
+    def flush(self) -> None:
+        for bucket in self._buckets:  # in the same order on every rank
+            if bucket.grads:
+                self.pass_on(bucket)
+
+    def notice_edits(self) -> None:
+        """Drops the gradients whose placeholder was zeroed or replaced, and leaves in `.grad` what was added to one."""
+        step = self.open
+        if step is not None:
+            places = (self.places[position] for position in step.covered)
+            self.uncover(step, [place for place in places if place.edits or place.param.grad is not place.placeholder])
+
+    def uncover(self, step: OpenStep, places: list[Place]) -> None:
+        cleared = [place.position for place in places if place.uncover()]
+        step.covered.difference_update([place.position for place in places])
+        if cleared:
+            self.drop(step, cleared)
+
+    def cover(self, step: OpenStep, place: Place) -> None:
+        """Leaves the placeholder in `.grad`."""
+        place.edits.clear()
+        step.covered.add(place.position)
+        try:
+            place.param.grad = place.placeholder
+        except RuntimeError:  # the parameter has another shape, dtype or device than it had
+            place.placeholder = None
+        if place.placeholder is None:
+            name = self.store.describe(place.position)
+            place.make_placeholder(f"With gradients={self.name!r}, backward has taken the gradient of the {name}.")
+            place.param.grad = place.placeholder
+
+    def pass_on(self, bucket: Bucket) -> None:
+        """A bucket that is refused keeps its gradients."""
+        assert self.open is not None
+        batch = max(map(self.open.batches.__getitem__, bucket.grads))
+        job = partial(self._consume, bucket.grads, batch, self._copies)
+        if bucket.overlaps:
+            self.worker.submit(job, bucket.elements, self._backlog)
+        else:
+            self.join_worker()
+            job()
+        self._copies = []
+        bucket.clear()
+
+    def _consume(self, grads: dict[int, Tensor], batch: int, copies: list[Any]) -> None:
+        for event in copies:
+            event.synchronize()
+        with torch.no_grad():
+            self.consume(grads, batch)
+        grads.clear()
+        self.half_written = False
+
+    def _enter_pass(self, position: int) -> OpenStep:
+        if self.open is not None:
+            self.reenter(self.open, position)
+        if self.open is None:
+            self.attach()
+        step = self._open_step(None)
+        step.enter(current_backward(), self._leave_pass)
+        return step
+
+    def _leave_pass(self, step: OpenStep) -> None:
+        with self.lock:
+            if step is self.open:
+                self.leave(step)
+
+    def _open_step(self, scale: float | Tensor | None) -> OpenStep:
+        device = self.store.device
+        captured = is_capturing(device)
+        if self.open is None:
+            self.streams.begin(captured, device)
+            self.begin(scale)
+            self.open = OpenStep(captured)
+        elif self.open.captured != captured:
+            raise self._capture_refusal()
         return self.open
 
-    def drain(self, step: Step) -> None:
-        """Passes on the buckets, and gradients that no hook has taken: assigned by hand, or of a failed bucket."""
-        step.interrupted, params = True, self.store.params  # until the caller closes it
-        try:
-            for position in self.waiting():
-                self._collect(step, params[position], params[position].grad)
-            self.flush(step)
-        finally:
-            while step.buckets:
-                _give_back(step.buckets.popitem()[1].grads.values())
-
-    def flush(self, step: Step) -> None:
-        for family in [*self._capacities, *step.buckets]:  # in the same order on every rank
-            if family in step.buckets:
-                self._pass_on(step, step.buckets.pop(family))
-
-    def _lay_out(self, params: list[Tensor], trained: list[bool]) -> None:
-        ranks = self.store.norm_ranks
-        apart = [ranks.covers(number) for number, group in enumerate(self.store.groups) for _ in group["params"]]
-        self._places = {id(param): _place_of(param, n, apart[n]) for n, param in enumerate(params)}
-        for gone in self._handles.keys() - self._places.keys():
-            self._handles.pop(gone)[1].remove()
-        sizes, method = Counter[object](), weakref.WeakMethod(self._take)
-        for param in itertools.compress(params, trained):
-            sizes[self._places[id(param)].family] += param.numel()
-            if id(param) not in self._handles:
-                handle = param.register_post_accumulate_grad_hook(lambda param: (take := method()) and take(param))
-                self._handles[id(param)] = param, handle
-        self._capacities = {
-            family: min(max(size // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET) for family, size in sizes.items()
-        }
-        self._bucket_elements = sum(min(size, self._capacities[family]) for family, size in sizes.items())
-
-    @never_compiled
-    def _take(self, param: Tensor) -> None:
-        with self.lock:
-            if (grad := param.grad) is None:
-                return
-            step, backward = self.open, current_backward()
-            if step is None or step.backward != backward:
-                if step is None or self.accumulates:
-                    self.attach()
-                if id(param) not in self._places:
-                    return
-                self._check_capture()
-                step = self.open = step or self._begin(None)
-                self.enter_backward(step)
-                step.enter(backward)
-            self._collect(step, param, grad)
-
-    def _collect(self, step: Step, param: Any, grad: Any) -> None:
-        key = id(param)
-        position, family, elements, offloaded = self._places[key]
-        if not self._checked:
-            self._check_setting()
-        if offloaded:
-            wait_for_offloaded_gradient(param)
+    def _collect(self, step: OpenStep, place: Place) -> None:
+        bucket = place.bucket
+        position = place.position
+        grad = place.param.grad
+        if grad is None:
+            return
+        if not self._checked:  # now, because a framework may wrap the model after the optimizer is built
+            check_ranks(self.store, self.name)
+            self._checked = True
+        if position in bucket.grads:  # from the last batch
+            self.pass_on(bucket)
+        if bucket.offloaded:
+            self._copies.append(torch.cuda.current_stream().record_event())
         elif grad.is_cuda:
             self.streams.follow(grad.device)
-        self.arrive(step, param, position)
-        bucket = step.buckets.get(family) or step.buckets.setdefault(family, Bucket())
-        param.grad, bucket.grads[key] = None, (param, grad)
-        bucket.elements += elements
-        if bucket.elements >= self._capacities.get(family, _SMALLEST_BUCKET):
-            self._pass_on(step, step.buckets.pop(family))
+        self.cover(step, place)
+        step.batches[position] = step.batches.get(position, 0) + 1
+        bucket.grads[position] = grad
+        bucket.elements += place.elements
+        if bucket.elements >= bucket.capacity:
+            self.pass_on(bucket)
 
-    def _pass_on(self, step: Step, bucket: Bucket) -> None:
-        """What fails, or is no longer this optimizer's, goes back to `.grad`."""
-        places, members = self._places, bucket.grads
-        keys = {places[key].position: key for key in members if key in places}
-        grads = {position: members[keys[position]][1] for position in sorted(keys)}
-        try:
-            if grads:
-                with torch.no_grad():
-                    self.consume(step, grads)
-        finally:
-            _give_back(map(members.__getitem__, members.keys() - places.keys() | set(map(keys.__getitem__, grads))))
+    def lay_out(self, params: list[Tensor]) -> None:
+        buckets: dict[object, Bucket] = {}
+        self.params = params
+        self.trained = [param.requires_grad and not is_lazy(param) for param in params]
+        self.places = {}
+        for position, (param, number) in enumerate(zip(params, group_numbers(self.store.groups), strict=True)):
+            if is_lazy(param):
+                continue
+            offloaded = is_offloaded(param)
+            # The ranks that sum a bucket's norms must have filled it with the same tensors. Vectors have buckets of
+            # their own: their formats are wider, so each would cost its bucket another launch.
+            key = family_of(param, self.store.norm_ranks.covers(number)), param.dim() < 2, offloaded
+            # Collectives from the worker's thread would come in another order on each rank.
+            overlaps = offloaded and (self.accumulates or param.device_mesh.size() == 1)  # type: ignore[attr-defined]
+            bucket = buckets.setdefault(key, Bucket(offloaded, overlaps))
+            place = self.places[position] = self._by_id.setdefault(id(param), Place(param, position, 0, bucket))
+            place.position = position
+            place.bucket = bucket
+            place.elements = param.numel() * param.requires_grad
+            bucket.capacity += place.elements
+            if param.requires_grad and id(param) not in self._handles:
+                self._handles[id(param)] = param.register_post_accumulate_grad_hook(self.hook)
+        for gone in self._by_id.keys() - set(map(id, params)):
+            del self._by_id[gone]
+            if gone in self._handles:
+                self._handles.pop(gone).remove()
+        self._buckets = list(buckets.values())
+        self._backlog = sum(bucket.capacity for bucket in self._buckets) // _WORKER_BACKLOG
+        for bucket in self._buckets:
+            bucket.capacity = min(max(bucket.capacity // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
+        self._checked = False
 
-    def _begin(self, scale: float | Tensor | None) -> Step:
-        captured = is_capturing(self.store.device)
-        self.streams.begin(captured)
-        if (device := self.store.device).type == "cuda":
-            self.streams.follow(device)
-        return self.begin(captured, scale)
-
-    def _check_capture(self) -> None:
-        if self.open is not None and self.open.captured != is_capturing(self.store.device):
-            raise self._capture_refusal()
+    def _check_positions(self, params: list[Tensor]) -> None:
+        """Gradients wait under their positions. Only a mode that accumulates can take more parameters at the end."""
+        kept = params[: len(self.params)] if self.accumulates else params
+        if list(map(id, kept)) != list(map(id, self.params)):
+            raise RuntimeError(
+                f"With gradients={self.name!r} a step begins in backward, so the optimizer's parameters cannot change "
+                "between backward() and step(). Change them after step() or abandon_step()."
+            )
 
     def _capture_refusal(self) -> RuntimeError:
         return RuntimeError(
@@ -239,32 +321,12 @@ class HookedGradients(GradientMode, Generic[Step]):
             "capture backward() and step() together."
         )
 
-    def _check_setting(self) -> None:
-        """At the first gradient, because a framework may wrap the model after the optimizer is built."""
-        check_ranks(self.store, self.name)
-        accelerate = sys.modules.get("accelerate.state")
-        if accelerate and accelerate.is_initialized() and not clip_norm_of(self.store.groups):
-            warn_once(
-                f"gradients={self.name!r} frees .grad during backward, so Accelerate's clip_grad_norm_ clips nothing. "
-                "Pass max_grad_norm to the optimizer. max_grad_norm=math.inf says that you want no clipping."
-            )
-        self._checked = True
 
-
-def _place_of(param: Tensor, position: int, apart: bool) -> _Place:
-    """Vectors have buckets of their own. Their formats are wider, so each would cost its bucket another launch."""
-    if is_lazy(param):
-        return _Place(position, None, 0, False)
-    offloaded = is_sharded(param) and local_part(param).device.type != param.device_mesh.device_type  # type: ignore[attr-defined]
-    return _Place(position, (family_of(param, apart), param.dim() < 2), param.numel(), offloaded)
-
-
-def _give_back(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    for param, grad in pairs:
-        param.grad = grad if param.grad is None else param.grad + grad
-
-
-def _remove_hooks(handles: dict[int, tuple[Tensor, Any]]) -> None:
-    for _, handle in handles.values():
+def _leave_parameters(places: dict[int, Place], handles: dict[int, RemovableHandle]) -> None:
+    for place in places.values():
+        if place.param.grad is place.placeholder:
+            place.param.grad = None
+    for handle in handles.values():
         handle.remove()
+    places.clear()
     handles.clear()

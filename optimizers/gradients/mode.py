@@ -1,14 +1,11 @@
-"""What every value of the `gradients` option has in common."""
+"""`gradients="native"`, where gradients wait in `.grad` as in torch, and what the other modes share with it."""
 
 from __future__ import annotations
 
-import functools
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from itertools import compress, repeat
-from operator import attrgetter, is_not
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -16,84 +13,80 @@ from torch import Tensor
 from halfstep.ops.formats.gradients import plain_gradient
 from halfstep.ops.formats.moments import MomentFormat
 from halfstep.ops.step import phases
+from halfstep.ops.step.launch import Step
 from halfstep.ops.step.plan import Selection
 from halfstep.ops.step.result import StepResult, decide, scalar_dtype
 from halfstep.ops.step.slot import Stage
 from halfstep.ops.tensors.sharding import local_part
-from halfstep.optimizers.common.parameters import gradient_dtype
-from halfstep.optimizers.engine.binding import update_from
-from halfstep.optimizers.engine.outcome import Outcome
-from halfstep.optimizers.engine.planner import Planner
-from halfstep.optimizers.state.store import Settings, StateStore
-
-_grad = attrgetter("grad")
-_FROM_THE_UPDATE = (phases.point, *phases.ORDINARY[phases.ORDINARY.index(phases.prepare) :])
-
-#: The modes that have put hooks on parameters. Only one may have any one parameter.
-attached: weakref.WeakSet[GradientMode] = weakref.WeakSet()
+from halfstep.optimizers.common import callers
+from halfstep.optimizers.common.options import clip_norm_of, hyper_of
+from halfstep.optimizers.gradients.planner import Planner
+from halfstep.optimizers.state import low_bits
+from halfstep.optimizers.state.store import StateStore
+from halfstep.torch_compat import accumulation_hooks, never_compiled
 
 
-def take_from_others(params: Iterable[Tensor], taker: GradientMode) -> None:
-    """An optimizer that its user has dropped may live on in a scheduler, and must not go on with its hooks."""
-    ids = set(map(id, params))
-    for mode in list(attached):
-        if mode is not taker and mode.has_any(ids):
-            mode.give_up()
-
-
-class GradientMode(ABC):
-    name: ClassVar[str]
-    #: Whether `.grad` is None after backward, so that nothing outside the optimizer can unscale, clip or reduce it.
-    frees_grad: ClassVar[bool] = False
+class GradientMode:
+    name: ClassVar[str] = "native"
     #: Whether one step may follow several backward passes.
     accumulates: ClassVar[bool] = True
+    #: The step that backward has begun, in the modes that take gradients from `.grad`.
+    open: Any = None
 
-    def __init__(self, store: StateStore) -> None:
+    def __init__(self, optimizer: Any, store: StateStore) -> None:
+        self.optimizer = weakref.proxy(optimizer)  # or dropping the optimizer would not free its state at once
         self.store = store
-        self.planner = Planner(store, functools.partial(update_from, store))
-        self._verdict: Outcome | None = None  # of a step that failed after it had moved some weights
+        self.planner = Planner(store)
+        self.hook = partial(_after_accumulation, weakref.ref(self))
+        self.half_written = False
 
-    @abstractmethod
-    def step(self, scale: float | Tensor | None) -> Outcome: ...
+    def step(self, scale: float | Tensor | None) -> Step:
+        step = self.new_step(scale)
+        grads = self.waiting()
+        self.update_all(step, self.planner.local_parts(grads), grads)
+        return step
 
-    def attach(self) -> None:  # noqa: B027
-        """Takes up any parameters that are new."""
+    def attach(self) -> None:
+        """Puts its hook on the parameters that lack it."""
 
-    def detach(self) -> None:  # noqa: B027
+    def detach(self) -> None:
         """Leaves the parameters as it found them."""
 
-    def check_idle(self) -> None:  # noqa: B027
+    def take(self, param: Tensor) -> None:
+        """Called by the hook, after autograd has added to the parameter's `.grad`."""
+
+    def check_idle(self) -> None:
         """Refuses to be replaced in the middle of a step."""
+        self.check_whole()
 
-    def forget(self) -> None:
-        """After the state was loaded."""
-        self.planner.forget()
+    def check_whole(self) -> None:
+        """Refuses to go on from a step that failed half way."""
+        self._refuse_half_written()
 
-    def give_up(self) -> None:
-        """Another optimizer wants the parameters."""
-        self.detach()
+    def begin_writing(self) -> None:
+        """The caller clears `half_written` once the gradients can no longer be applied twice."""
+        self._refuse_half_written()
+        self.half_written = True
 
-    def has_any(self, ids: set[int]) -> bool:
-        """Whether it has hooks on a parameter with one of these ids."""
-        return False
-
-    @property
-    def is_open(self) -> bool:
-        """Whether backward has begun a step."""
-        return False
-
-    def look_again(self) -> None:  # noqa: B027
-        """Treats the next gradient as the first of its backward pass."""
-
-    def zero_grad(self, ids: set[int] | None = None) -> None:
-        """For the parameters with these ids, or for all."""
-        self.abandon()
+    def _refuse_half_written(self) -> None:
+        if self.half_written:
+            raise RuntimeError(
+                "The last step failed while it was writing, so some weights and moments have moved and others have "
+                "not. Load a checkpoint, or call optimizer.abandon_step() to go on from there."
+            )
 
     def abandon(self) -> None:
-        """Drops whatever waits for a step, apart from `.grad`."""
-        self._verdict = None
+        """Drops whatever waits for a step, apart from real gradients in `.grad`."""
 
-    def add_state(self, param: Tensor) -> None:  # noqa: B027
+    def stop_work(self) -> None:
+        """Returns once no other thread is at the state."""
+
+    def forget(self) -> None:
+        """Called after the state was loaded."""
+        self.half_written = False
+        self.planner.forget()
+
+    def add_state(self, param: Tensor) -> None:
         """Makes the state that this mode keeps."""
 
     def stages_in_backward(self, param: Tensor) -> list[Stage]:
@@ -112,40 +105,89 @@ class GradientMode(ABC):
 
     def waiting(self) -> dict[int, Tensor]:
         """The gradients in `.grad`, by position."""
-        grads = list(map(_grad, self.store.params))
-        return dict(compress(enumerate(grads), map(is_not, grads, repeat(None))))
+        return {position: grad for position, param in enumerate(self.store.params) if (grad := param.grad) is not None}
 
-    def whole_step(self, settings: Settings, grads: dict[int, Tensor]) -> Outcome:
-        """Measures the gradients together, and removes them from `grads` as they are applied.
+    def new_step(self, scale: float | Tensor | None) -> Step:
+        """Reads the groups' options, and checks all that a step can refuse before it has seen a gradient."""
+        self.check_whole()
+        self.store.begin_step()
+        groups = self.store.groups
+        for group in groups:
+            self.optimizer.check_group(group)
+        recipes = [self.optimizer.recipe_for(group) for group in groups]
+        hypers = [hyper_of(group, recipe.rule) for group, recipe in zip(groups, recipes, strict=True)]
+        step = Step(hypers, scale, clip_norm_of(groups))
+        if step.measures:
+            callers.refuse_hidden_shards(groups)
+        elif any(recipe.rule.layerwise for recipe in recipes):
+            callers.refuse_flat_shards(groups)
+        self.planner.follow_groups(recipes)
+        return step
 
-        If it fails half way, the next call finishes with the rest, clipped as the first ones were.
-        """
-        earlier, count = self._verdict, len(grads)
-        outcome = earlier or (None if grads else self._step_without_gradients(settings))
-        if grads:
-            self.planner.follow_groups(settings.recipes)
-            selection, sources = self.planner.select(grads)
-            step = phases.Step(selection, sources, settings.hypers, settings.scale, settings.max_norm)
-            step.transform, step.correction = self.store.rules.transform_directions, earlier and earlier.correction
-            positions = tuple(grads)
-            try:
-                self.before_running(selection, sources)
-                self.planner.run(step, _FROM_THE_UPDATE if earlier else phases.ORDINARY, grads)
-            finally:
-                outcome = earlier or Outcome(step.result or selection.unmeasured, step.sums, step.divisor, positions)
-                self._verdict = outcome if len(grads) < count else earlier
-        self._verdict = None
-        assert outcome is not None
-        return outcome
+    def total(self, values: Tensor) -> Tensor:
+        """Sums one value for each parameter, over the ranks that hold other parameters too."""
+        return self.store.norm_ranks.total(values, self.store.group_sizes)
 
-    def before_running(self, selection: Selection, sources: Mapping[int, Tensor]) -> None:  # noqa: B027
-        """Called with this rank's parts of the gradients that a kernel is about to read."""
+    def update_all(self, step: Step, sources: Mapping[int, Tensor], grads: Mapping[int, Tensor]) -> None:
+        """Measures the gradients together, and applies them."""
+        step.positions = tuple(sources)
+        if not sources:
+            self._decide_without_gradients(step)
+            return
+        selection = self.select(self.planner, step, sources, grads)
+        if step.measures:
+            phases.measure(selection, step, self.total if self.store.norm_ranks else None)
+        step.result = step.result or selection.unmeasured
+        self.write(selection, step)
 
-    def _step_without_gradients(self, settings: Settings) -> Outcome:
-        device, count = self.store.device, sum(self.store.group_sizes)
-        if not settings.measures:
-            return Outcome(StepResult.unmeasured(device))
-        sums = torch.zeros(count + 1, dtype=scalar_dtype(device), device=device)
-        scale = 1.0 if settings.scale is None else settings.scale
-        total = self.store.total(sums[:count])  # other ranks may have some
-        return Outcome(decide(sums, scale, settings.max_norm or 0, total), sums[:count])
+    def select(
+        self, planner: Planner, step: Step, sources: Mapping[int, Tensor], grads: Mapping[int, Tensor]
+    ) -> Selection:
+        selection = planner.select(sources, grads)
+        step.sources = sources
+        phases.point(selection, step)
+        return selection
+
+    def write(self, selection: Selection, step: Step) -> None:
+        """Moves the weights."""
+        self.begin_writing()
+        try:
+            phases.update(selection, step)
+            if selection.two_stage:
+                self.optimizer.transform_directions(selection.two_stage, phases.Stages(self.planner.plan, step))
+        finally:
+            step.sources = {}
+            torch.autograd.graph.increment_version(selection.params)  # the kernels write behind autograd's back
+            low_bits.note_update(selection.params)
+
+    def _decide_without_gradients(self, step: Step) -> None:
+        device = self.store.device
+        step.result = StepResult.unmeasured(device)
+        if step.measures:
+            padded = torch.zeros(len(self.store.params) + 1, dtype=scalar_dtype(device), device=device)
+            step.sums = padded[:-1]
+            step.result = decide(padded, step.divisor, step.max_norm or 0, self.total(step.sums))  # for other ranks
+
+
+def modes_of(param: Tensor) -> list[GradientMode]:
+    """Those that have their hook on this parameter."""
+    hooks = [hook for hook in accumulation_hooks(param).values() if getattr(hook, "func", None) is _after_accumulation]
+    return [mode for hook in hooks if (mode := hook.args[0]()) is not None]
+
+
+def detach_others(params: Iterable[Tensor], newer: GradientMode) -> None:
+    """An optimizer that its user has dropped may live on in a scheduler, and must not go on with its hooks."""
+    for mode in {mode for param in params for mode in modes_of(param)} - {newer}:
+        mode.detach()
+
+
+def gradient_dtype(param: Tensor) -> torch.dtype:
+    """The dtype of the parameter's `.grad` after backward."""
+    is_widened = param.dtype.itemsize == 2 and any(mode.name == "fp32" for mode in modes_of(param))
+    return torch.float32 if is_widened else getattr(param, "grad_dtype", None) or param.dtype
+
+
+@never_compiled
+def _after_accumulation(reference: weakref.ref[GradientMode], param: Tensor) -> None:
+    if (mode := reference()) is not None:
+        mode.take(param)

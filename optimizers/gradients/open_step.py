@@ -1,57 +1,89 @@
-"""A step that backward has begun. It lasts from the first gradient until it is finished or abandoned."""
+"""A step that backward has begun, and the places and buckets that hold its gradients."""
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from halfstep.torch_compat import after_backward
+from halfstep.ops.tensors.sharding import as_part_of, local_part
+from halfstep.optimizers.gradients.placeholder import Placeholder
+from halfstep.torch_compat import after_backward, is_outermost_pass
 
 
-@dataclass
+@dataclass(eq=False, slots=True)
 class Bucket:
-    grads: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # with their parameters, by the id of those
+    """Gradients that wait for their kernels, so that launches stay few. Sizes count whole tensors, on every rank."""
+
+    offloaded: bool  # by FSDP2, so that each gradient is still on its way to the host
+    overlaps: bool  # whether the worker takes it
+    capacity: int = 0
     elements: int = 0
+    grads: dict[int, Tensor] = field(default_factory=dict)  # by position
+
+    def clear(self) -> None:
+        self.grads = {}
+        self.elements = 0
+
+
+@dataclass(eq=False, slots=True)
+class Place:
+    """One parameter's position, its bucket and the placeholder for its `.grad`."""
+
+    param: Any
+    position: int
+    elements: int
+    bucket: Bucket
+    placeholder: Tensor | None = None
+    edits: list[Tensor | None] = field(default_factory=list)
+
+    def make_placeholder(self, description: str) -> None:
+        local = Placeholder(local_part(self.param), description, self.edits)
+        self.placeholder = as_part_of(local, self.param, self.param.shape)
+
+    def uncover(self) -> bool:
+        """Replaces the placeholder by what was added to it, or by None. Returns whether the gradient was cleared."""
+        param = self.param
+        if param.grad is not self.placeholder:
+            return True
+        added = [edit for edit in self.edits if edit is not None]
+        param.grad = as_part_of(functools.reduce(torch.add, added), param, param.shape) if added else None
+        was_zeroed = len(added) < len(self.edits)
+        self.edits.clear()
+        return was_zeroed
 
 
 class OpenStep:
+    """It lasts from the first gradient until it is finished or abandoned."""
+
     def __init__(self, captured: bool) -> None:
         self.captured = captured  # in a CUDA graph
-        # One for each family: the ranks that sum a bucket's norms must have filled it with the same tensors.
-        self.buckets: dict[object, Bucket] = {}
-        self.backward: int | None = -1  # the pass that brought the last gradient
-        self.interrupted = False
-        self._endings: dict[int, weakref.ref[Callable[[], None]]] = {}
+        self.batches: dict[int, int] = {}  # how many gradients were taken, by position
+        self.covered: set[int] = set()  # the positions whose `.grad` was left as the placeholder
+        self.backward: int | None = -1  # the pass that is bringing gradients
+        self.ended: int | None = None  # the last call of `backward()` that is known to have returned
+        self.failed = False  # whether a pass has stopped half way
+        self._passes: dict[int, weakref.ref[Callable[[], None]]] = {}
 
-    @property
-    def has_failed(self) -> bool:
-        """Whether `step()` or a backward pass has stopped half way. Autograd drops the callbacks of a failed pass."""
-        return self.interrupted or any(ending() is None for ending in self._endings.values())
+    def enter(self, backward: int | None, leave: Callable[[OpenStep], None]) -> None:
+        """Calls `leave` when this pass ends or fails."""
 
-    def holds(self, param: Tensor) -> bool:
-        """Whether its gradient waits in a bucket."""
-        key = id(param)
-        for bucket in self.buckets.values():  # noqa: SIM110  (any() takes three times as long, in every hook)
-            if key in bucket.grads:
-                return True
-        return False
+        def end(failed: bool) -> None:
+            del self._passes[backward]
+            self.failed |= failed
+            self.backward = -1
+            if is_outermost_pass():
+                self.ended = backward
+            leave(self)
 
-    def enter(self, backward: int | None) -> None:
-        if backward is not None and backward not in self._endings:
-            self._endings[backward] = _at_the_end(lambda: self._leave(backward))
         self.backward = backward
-
-    def close(self) -> None:
-        """Called when the step is finished or abandoned, and again if that was interrupted."""
-
-    def _leave(self, backward: int) -> None:
-        del self._endings[backward]
-        self.backward = -1
-
-
-def _at_the_end(callback: Callable[[], None]) -> weakref.ref[Callable[[], None]]:
-    after_backward(callback)
-    return weakref.ref(callback)
+        if backward is not None and backward not in self._passes:
+            callback = functools.partial(end, False)
+            # Autograd drops the callbacks of a pass that fails.
+            self._passes[backward] = weakref.ref(callback, lambda _: end(True))
+            after_backward(callback)

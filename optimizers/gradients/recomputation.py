@@ -1,64 +1,64 @@
 """Activation checkpointing runs part of the forward pass again, with whatever the weights are by then.
 
-torch checks no version there. So until `step()`, each weight that backward has updated is of a class that refuses
+torch checks no version there. So until backward ends, each weight that it has updated is of a subclass that refuses
 to be read by a recomputation.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Parameter
 
-from halfstep.torch_compat import is_recomputing, tree_leaves, without_overrides
+from halfstep.optimizers.state.store import StateStore
+from halfstep.torch_compat import is_recomputing, on_reading_shard, tree_leaves
 
 
 class UpdatedWeights:
-    """Those of one step. `kind` is a `guarded_class`."""
+    """Those of one backward pass."""
 
-    def __init__(self, kind: type[Parameter]) -> None:
-        self._kind = kind
+    def __init__(self, store: StateStore) -> None:
+        self._store = weakref.proxy(store)  # or the subclasses, which die late, would keep the state alive
+        self._subclasses: dict[type, type] = {}
         self._params: list[Tensor] = []
 
     def guard(self, params: Iterable[Tensor]) -> None:
         for param in params:
-            if type(param) is Parameter:
-                self._params.append(param)
-                param.__class__ = self._kind
+            kind = type(param)
+            if kind not in self._subclasses:
+                self._subclasses[kind] = _guarded_subclass(kind, self._store)
+            self._params.append(param)
+            param.__class__ = self._subclasses[kind]
 
     def unguard(self) -> None:
-        for param in self._params:
-            param.__class__ = Parameter
-        self._params.clear()
+        while self._params:
+            param = self._params.pop()
+            param.__class__ = type(param).__base__  # type: ignore[assignment]
 
-    def __del__(self) -> None:
-        if self._params:
-            self.unguard()
+    __del__ = unguard
 
 
-def guarded_class(describe: Callable[[Tensor], str]) -> type[Parameter]:
-    """`describe` names a parameter."""
+def _guarded_subclass(kind: Any, store: StateStore) -> type:
+    def refuse(param: Tensor) -> None:
+        raise RuntimeError(
+            f"A checkpointed block reads the {store.describe(store.member(param).position)} after backward has "
+            "updated it, and would recompute a wrong or second gradient. Use gradients='int8', or leave that block "
+            "out of checkpointing. For a weight that checkpointed blocks share, pass use_reentrant=False."
+        )
 
-    class UpdatedParameter(Parameter):
-        @classmethod
-        def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = args  # a recomputation ends by raising from its last operation, which has read its arguments
-            try:
-                return (result := without_overrides(function, args, kwargs or {}))
-            finally:
-                if is_recomputing() and any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
-                    param = next(leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls)
-                    raise RuntimeError(
-                        f"A checkpointed block reads the {describe(param)} after backward has updated it, and would "
-                        "recompute a wrong or second gradient. Use gradients='int8', or leave that block out of "
-                        "checkpointing. For a weight that checkpointed blocks share, pass use_reentrant=False."
-                    )
+    def torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = args  # a recomputation ends by raising from its last operation, which has read its arguments
+        try:
+            result = kind.__torch_function__(function, (kind,), args, kwargs or {})
+            return result
+        finally:
+            if is_recomputing() and any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+                refuse(next(leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls))
 
-        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-            copy = super().__deepcopy__(memo)
-            copy.__class__ = Parameter
-            return copy
-
-    return UpdatedParameter
+    # FSDP2 computes with a gathered copy, and touches the parameter only to read its shard.
+    shard = on_reading_shard(kind, lambda param: is_recomputing() and refuse(param))
+    return type(kind)(
+        kind.__name__, (kind,), {"__slots__": (), "__torch_function__": classmethod(torch_function), **shard}
+    )

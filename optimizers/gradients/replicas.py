@@ -2,53 +2,50 @@
 
 from __future__ import annotations
 
-import weakref
+import gc
+from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep.errors import ConfigError
 from halfstep.ops.errors import warn_once
 from halfstep.ops.tensors.sharding import is_sharded, sharded_dims
 from halfstep.optimizers.common import callers
+from halfstep.optimizers.common.parameters import group_numbers
 from halfstep.optimizers.state.store import StateStore
 
-# DDP leaves no mark on its parameters, so each wrapper is noted as it is built. One that was built before halfstep was
-# imported is still refused, as ranks that nothing explains.
-_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-
-@register_module_module_registration_hook
-def _note_wrapper(module: nn.Module, name: str, submodule: nn.Module) -> None:
-    if isinstance(module, DistributedDataParallel):
-        _wrappers.add(module)
-
-
-def wrapped_by_ddp() -> set[int]:
-    """The ids of the parameters."""
-    return {id(param) for wrapper in list(_wrappers) for param in wrapper.parameters()}
+def refuse_ddp(params: Iterable[Tensor], mode: str) -> None:
+    """Says clearly what DDP would soon fail on. It leaves no mark on its parameters, so this looks for the wrapper."""
+    if callers.world_size() == 1:
+        return
+    wrappers = [each for each in gc.get_referrers(DistributedDataParallel) if type(each) is DistributedDataParallel]
+    if {id(param) for wrapper in wrappers for param in wrapper.parameters()} & set(map(id, params)):
+        raise ConfigError(
+            f"DDP needs gradients in .grad, in the weights' dtype, so it cannot work with gradients={mode!r}. Shard "
+            "the model with FSDP2, or average the gradients of 'native' or 'fp32' with halfstep.GradReducer."
+        )
 
 
 def check_ranks(store: StateStore, mode: str) -> None:
     """A rank that neither shares a parameter's mesh nor is known to hold other parameters is taken for a replica."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if callers.world_size() == 1:
         return
     callers.refuse_flat_shards(store.groups)
-    wrapped, ranks = wrapped_by_ddp(), store.norm_ranks
-    members = [(number, param) for number, group in enumerate(store.groups) for param in group["params"]]
-    for position, (number, param) in enumerate(members):
-        explained = ranks.count(number) * (param.device_mesh.size() if is_sharded(param) else 1)
-        alone = explained >= dist.get_world_size() or ranks.is_alone(number)
-        if param.requires_grad and (id(param) in wrapped or not alone):
+    ranks = store.norm_ranks
+    for position, (param, number) in enumerate(zip(store.params, group_numbers(store.groups), strict=True)):
+        explained = ranks.count(number) * (param.device_mesh.size() if is_sharded(param) else 1)  # type: ignore[attr-defined]
+        if param.requires_grad and explained < dist.get_world_size() and not ranks.is_alone(number):
             raise ConfigError(
                 f"gradients={mode!r} frees each gradient before DDP or GradReducer could average it, so replicas of "
                 f"the {store.describe(position)} would drift apart. Shard the model with FSDP2, or use "
                 "gradients='native'. If the ranks are no replicas, say so with sum_norm_over()."
             )
-    if any(_is_hybrid(param) for _, param in members):
+    refuse_ddp(store.params, mode)
+    if any(map(_is_hybrid, store.params)):
         warn_once(
             f"Under HSDP, torch keeps every reduced gradient until backward ends, so gradients={mode!r} cannot free "
             "them sooner. The result is right, but allow for one shard of gradients, or shard over all ranks."

@@ -2,44 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from halfstep.ops.tensors.sharding import is_sharded, local_part
+from halfstep.torch_compat import current_stream_handle
 
 
 class Streams:
     """Puts all of one optimizer's work on a GPU in one order, because its buckets and tables are shared."""
 
     def __init__(self) -> None:
-        self.last: dict[torch.device, Any] = {}
+        self._last: dict[torch.device, Any] = {}
         self._captured = False
 
-    def begin(self, captured: bool) -> None:
+    def begin(self, captured: bool, device: torch.device) -> None:
         """A graph may not wait for work outside it, and need not: capturing begins by waiting for everything."""
         if captured or self._captured:
-            self.last.clear()
+            self._last.clear()
         self._captured = captured
+        if device.type == "cuda":
+            self.follow(device)
 
     def follow(self, device: torch.device) -> None:
         """Makes the current stream wait for the one that was used before it."""
-        stream = torch.cuda.current_stream(device)
-        last = self.last.get(device, stream)
-        if last.cuda_stream != stream.cuda_stream:
-            stream.wait_stream(last)
-        self.last[device] = stream
+        last = self._last.get(device)
+        if last is None or last.cuda_stream != current_stream_handle(device):
+            stream = self._last[device] = torch.cuda.current_stream(device)
+            if last is not None:
+                stream.wait_stream(last)
 
-    def follow_all(self) -> None:
-        for device in list(self.last):
+    def follow_all(self) -> Iterable[Any]:
+        """Returns the current stream of each device in use."""
+        for device in self._last:
             self.follow(device)
+        return self._last.values()
 
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def wait_for_offloaded_gradient(param: Any) -> None:
-    """With FSDP2's CPU offload, some versions of torch run the hooks while the gradient is still being copied."""
-    if is_sharded(param) and local_part(param).is_cpu and param.device_mesh.device_type == "cuda":
-        torch.cuda.current_stream().synchronize()
+def is_offloaded(param: Any) -> bool:
+    """Whether FSDP2 keeps it on the host. Some versions of torch then run hooks while the gradient is being copied."""
+    return is_sharded(param) and local_part(param).is_cpu and param.device_mesh.device_type == "cuda"

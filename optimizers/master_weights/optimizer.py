@@ -20,10 +20,11 @@ from halfstep.ops.step.ranks import NormRanks
 from halfstep.ops.step.result import StepResult, scalar_on
 from halfstep.ops.tensors.sharding import local_part, placed_like
 from halfstep.optimizers.common.any_optimizer import average_moments, reset_moments, step_unless
-from halfstep.optimizers.common.callers import combined_scale, must_unscale, observe_zero_redundancy, refuse_flat_shards
+from halfstep.optimizers.common.callers import combined_scale, is_called_by_zero, must_unscale, refuse_flat_shards
 from halfstep.optimizers.common.naming import describe_parameter, parameter_names
 from halfstep.optimizers.common.options import Group, parse_option
 from halfstep.optimizers.common.parameters import check_new_parameters, check_parameters, full_dtype, parameters_of
+from halfstep.optimizers.common.skips import SkipCounter
 from halfstep.optimizers.master_weights.copies import (
     NARROW,
     Master,
@@ -67,7 +68,11 @@ class MasterWeights(Optimizer):
         max_grad_norm: float | None = None,
         backend: str = "auto",
     ) -> None:
-        observe_zero_redundancy()
+        if is_called_by_zero():
+            raise ConfigError(
+                "ZeroRedundancyOptimizer would load checkpoints past MasterWeights, and show it one share of the "
+                "gradients. Give it a halfstep optimizer, or use FSDP2."
+            )
         built = params if isinstance(params, Optimizer) else None
         if (built is None) == (make_optimizer is None):
             raise ConfigError("MasterWeights takes either an optimizer, or parameters and a function that builds one.")
@@ -148,6 +153,8 @@ class MasterWeights(Optimizer):
             self._sync_options()  # some optimizers keep running values in their groups
             self._write_weights(active)
             self._list_masters()
+        if checked and scale is None:
+            self._skips.observe(self.last_step)
         return loss
 
     def sum_norm_over(self, ranks: dist.ProcessGroup | None, groups: Iterable[int] | None = None) -> None:
@@ -245,6 +252,7 @@ class MasterWeights(Optimizer):
     def _make_tools(self) -> None:
         self._options = OptionMirror()
         self._members: list[list[Tensor]] = []
+        self._skips = SkipCounter()
         self._meter = GradientMeter(self._backend_option)
         self._to_masters, self._to_model = TensorCopier(self._backend_option), TensorCopier(self._backend_option)
 

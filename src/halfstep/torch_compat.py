@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, Literal, TypeVar
@@ -23,6 +24,8 @@ shard_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
 #: A DTensor's mesh and placements, without the cost of its properties.
 sharding_of: Callable[[Tensor], object] = attrgetter("_spec.mesh", "_spec.placements")
 copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], Any] = torch._foreach_copy_  # type: ignore[assignment]
+#: The `__torch_function__` of a subclass that has only a `__torch_dispatch__`.
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 zero_all: Callable[[Sequence[Tensor]], Any] = torch._foreach_zero_  # type: ignore[assignment]
 
 
@@ -53,25 +56,41 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def is_outermost_pass() -> bool:
+    """For a callback of `after_backward`: whether its pass is not that of a reentrant checkpoint."""
+    return torch._C._current_autograd_node() is None
+
+
 def is_recomputing() -> bool:
     """Whether activation checkpointing is running a forward pass again."""
     if (node := torch._C._current_autograd_node()) is None:
         return False
+    if "Checkpoint" in node.name():  # the hooks that run before it, such as FSDP2's, are not inside its `backward`
+        return any(frame.f_locals.get("ctx") is node for frame, _ in traceback.walk_stack(None))
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return "Checkpoint" in node.name() or (hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint")
+    return hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint"
 
 
-def without_overrides(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Calls it as if no argument's class had a `__torch_function__`."""
-    with torch._C.DisableTorchFunctionSubclass():
-        return function(*args, **kwargs)
+def on_reading_shard(kind: Any, callback: Callable[[Tensor], object]) -> dict[str, Any]:
+    """The attributes that make a subclass of DTensor call this before its local part is read. Else there are none."""
+    if (shard := getattr(kind, "_local_tensor", None)) is None:
+        return {}
+
+    def read(tensor: Tensor) -> Tensor:
+        callback(tensor)
+        return shard.__get__(tensor)
+
+    return {"_local_tensor": property(read, shard.__set__)}
 
 
-def remove_accumulation_hook(param: Tensor, hook: Callable[[Tensor], None]) -> None:
-    """For a hook of `register_post_accumulate_grad_hook` whose handle nobody has kept."""
-    hooks = param._post_accumulate_grad_hooks or {}
-    for key in [key for key, other in hooks.items() if other is hook]:
-        del hooks[key]
+def accumulation_hooks(param: Tensor) -> dict[Any, Any]:
+    """Those of `register_post_accumulate_grad_hook`. Deleting one removes it."""
+    return param._post_accumulate_grad_hooks or {}
+
+
+def current_stream_handle(device: torch.device) -> int:
+    """`torch.cuda.current_stream(device).cuda_stream`, without the cost of making a stream object."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def optimizer_hooks(

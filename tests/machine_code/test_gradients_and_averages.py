@@ -33,7 +33,7 @@ def test_a_released_step_without_clipping_is_the_ordinary_step(moments, gpu):
         optimizer = halfstep.AdamW(params, moments=moments, weights="split8", gradients=gradients, backend="fused")
         for step in 1, 2:
             torch.autograd.backward(params, views(GRADIENT, step, BF16, gpu))
-            assert all(param.grad is None for param in params) == (gradients == "release")
+            assert all(type(param.grad) is not torch.Tensor for param in params) == (gradients == "release")
             optimizer.step()
             optimizer.zero_grad()
         results.append(snapshot(optimizer))

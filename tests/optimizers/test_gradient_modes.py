@@ -8,11 +8,13 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.utils.checkpoint import checkpoint
 
 import halfstep
 from halfstep.optimizers.contract import FORMATS
 from halfstep.optimizers.gradients import hooks
+from halfstep.optimizers.gradients.placeholder import Placeholder
 from reference import Reference, assert_matches, noise, params_of, snapshot
 
 SHAPES = ((40, 131), (3, 5), (0, 4), (32, 128), ())
@@ -89,7 +91,7 @@ def test_release_updates_and_frees_during_backward(backend):
     first.register_hook(lambda grad: seen.append(weakref.ref(grad.untyped_storage())))
     backward(optimizer, gradients(optimizer, 1))
     gc.collect()
-    assert all(param.grad is None for param in params_of(optimizer)) and seen[0]() is None
+    assert all(isinstance(param.grad, Placeholder) for param in params_of(optimizer)) and seen[0]() is None
     assert not torch.equal(first, before)
 
 
@@ -187,18 +189,41 @@ def test_release_refuses_a_second_gradient_and_names_the_alternatives():
 
 
 @pytest.mark.parametrize("mode", ["release", "int8"])
-def test_what_needs_dot_grad_is_refused(mode):
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model, optimizer: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
+        lambda model, optimizer: nn.utils.clip_grad_value_(model.parameters(), 1.0),
+        lambda model, optimizer: model.embedding.weight.grad.mul_(2),
+        lambda model, optimizer: model.embedding.weight.grad.data.norm(),
+        lambda model, optimizer: model.embedding.weight.grad[0].zero_(),
+        lambda model, optimizer: model.embedding.weight.grad.data_ptr(),
+        lambda model, optimizer: torch.ones(20, 16).add_(model.embedding.weight.grad),
+        lambda model, optimizer: halfstep.GradReducer(model.parameters()).reduce(batches=2),
+        lambda model, optimizer: copy.copy(optimizer).step(),
+    ],
+)
+def test_what_needs_dot_grad_is_refused(mode, use):
     model = Tied()
-    optimizer = halfstep.AdamW(model.parameters(), gradients=mode)
+    optimizer = halfstep.AdamW(model.named_parameters(), gradients=mode)
+    model(torch.arange(20)).backward()
+    with pytest.raises(halfstep.ConfigError, match=rf"'{mode}'.*'embedding.weight'.*max_grad_norm.*gradients='native'"):
+        use(model, optimizer)
+    optimizer.step()
+    assert optimizer.state[model.embedding.weight]["step"] == 1
+
+
+@pytest.mark.parametrize("mode", ["release", "int8"])
+@pytest.mark.parametrize("max_grad_norm", [None, 1.0])
+def test_unscaling_in_dot_grad_is_refused(mode, max_grad_norm):
+    model = Tied()
+    optimizer = halfstep.AdamW(model.parameters(), gradients=mode, max_grad_norm=max_grad_norm)
     theirs = torch.amp.GradScaler("cpu")
-    with pytest.raises(halfstep.ConfigError, match=r"GradScaler.*build_scaler"):
-        theirs.scale(model(torch.arange(20))).backward()
+    theirs.scale(model(torch.arange(20))).backward()
+    with pytest.raises(halfstep.ConfigError, match=r"build_scaler.*GradScaler"):
         theirs.step(optimizer)
-    assert all(map(torch.equal, model.parameters(), Tied().parameters()))
     with pytest.raises(halfstep.ConfigError, match="max_grad_norm"):
         halfstep.build_scaler("static").unscale_(optimizer)
-    with pytest.raises(halfstep.ConfigError, match="GradReducer finds no gradients"):
-        halfstep.GradReducer(model.parameters()).reduce(batches=2)
 
 
 def test_release_refuses_what_step_learns_too_late():
@@ -214,8 +239,21 @@ def test_release_refuses_what_step_learns_too_late():
         optimizer.step()
     model(torch.arange(20)).backward()
     optimizer.param_groups[0]["lr"] = 0.5
-    with pytest.warns(RuntimeWarning, match="one step late"):
+    with pytest.raises(RuntimeError, match=r"learning rate.*Set it before backward"):
         optimizer.step()
+
+
+@pytest.mark.parametrize(("key", "value"), [("lr", None), ("betas", (0.5, 0.9)), ("max_grad_norm", 1.0)])
+def test_release_refuses_any_option_that_changes_after_backward(key, value):
+    model, lr = Tied(), torch.tensor(0.1)
+    optimizer = halfstep.AdamW(model.parameters(), lr=lr, gradients="release")
+    model(torch.arange(20)).backward()
+    optimizer.param_groups[0][key] = value or lr.fill_(0.2)
+    with pytest.raises(RuntimeError, match="Set it before backward"):
+        optimizer.step()
+    model(torch.arange(20)).backward()
+    optimizer.step()
+    assert optimizer.state[model.embedding.weight]["step"] == 2
 
 
 @pytest.mark.parametrize("mode", ["release", "int8"])
@@ -266,8 +304,9 @@ def test_int8_accumulates_without_bias_and_clips_by_the_norm_of_the_sum(dtype, o
     batches = [[grad + 0.5 for grad in gradients(optimizer, seed)] for seed in range(8)]
     for grads in batches:
         backward(optimizer, grads)
-        assert all(param.grad is None for param in params_of(optimizer))
+        assert all(isinstance(param.grad, Placeholder) for param in params_of(optimizer))
     optimizer.step()
+    assert all(param.grad is None for param in params_of(optimizer))
     exact = torch.cat([sum(grad.cpu().double() for grad in grads).flatten() for grads in zip(*batches, strict=True)])
     # With beta1 = 0 the first moment is the clipped gradient.
     held = torch.cat([state["exp_avg"].cpu().flatten() for state in optimizer.export_state_dict()["state"].values()])
@@ -363,6 +402,20 @@ def test_fp32_outlasts_the_optimizer_that_had_it_before():
     gc.collect()
     param.sum().backward()
     assert param.grad.dtype == torch.float32 and optimizer.gradients == "fp32"
+
+
+@needs_grad_dtype
+def test_a_new_optimizer_with_fp32_gradients_resumes_through_torchs_state_dict_helpers():
+    models = [nn.Linear(16, 16).bfloat16() for _ in range(2)]
+    trained, fresh = (halfstep.AdamW(model.parameters(), gradients="fp32") for model in models)
+    models[0](torch.ones(16).bfloat16()).sum().backward()
+    trained.step()
+    weights, state = copy.deepcopy(get_state_dict(models[0], trained))
+    get_state_dict(models[1], fresh)
+    set_state_dict(models[1], fresh, model_state_dict=weights, optim_state_dict=state)
+    assert snapshot(fresh) == snapshot(trained)
+    sum((models[1].bias * 0.7).float().sum() for _ in range(512)).backward()  # one weight in many places
+    assert models[1].bias.grad.tolist() == [512 * 0.69921875] * 16
 
 
 def test_a_step_that_only_asks_for_the_state_does_not_count_whoever_makes_it():

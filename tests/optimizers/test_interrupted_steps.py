@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import signal
 import sys
 import threading
 from unittest import mock
@@ -14,7 +13,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import halfstep
-from halfstep.ops.step import phases
 from halfstep.optimizers.gradients import hooks
 from reference import noise, params_of, snapshot
 
@@ -71,12 +69,13 @@ def run_out_of_memory():
 
 @each_mode
 @pytest.mark.parametrize("backend", ["fused", "portable"])
-def test_after_a_failure_anywhere_step_finishes_and_moves_no_weight_twice(mode, backend):
+def test_after_a_failure_anywhere_step_finishes_or_refuses_and_moves_no_weight_twice(mode, backend):
     params, optimizer = descent(mode, backend=backend, max_grad_norm=100.0)
     total(params).backward()
     optimizer.step()
+    refusals = 0
     for number in itertools.count():
-        optimizer.zero_grad()
+        optimizer.abandon_step()
         for param in params:
             optimizer.set_full_precision(param, torch.zeros(4))
         counts, last = [int(optimizer.state[param]["step"]) for param in params], optimizer.last_step
@@ -85,39 +84,41 @@ def test_after_a_failure_anywhere_step_finishes_and_moves_no_weight_twice(mode, 
             optimizer.step()
         if not reached:
             break
-        if optimizer.last_step is last:
-            optimizer.step()
+        try:
+            if optimizer.last_step is last:
+                optimizer.step()
+        except RuntimeError as error:
+            assert "abandon_step()" in str(error), number
+            refusals += 1
         for param, count in zip(params, counts, strict=True):
             moved = -optimizer.full_precision(param)[0].item()
             assert moved in (0, 1) and int(optimizer.state[param]["step"]) - count <= 1, number
-    assert number > 30
+    assert number > 30 and 0 < refusals < number
 
 
 @each_mode
-def test_ctrl_c_in_the_update_waits_for_its_end(mode):
-    params, optimizer = descent(mode, backend="fused")
-    pressed = mock.patch.object(phases.Step, "updates", lambda *_: signal.raise_signal(signal.SIGINT) or True)
-    with pressed, pytest.raises(KeyboardInterrupt):
-        total(params[:1]).backward()
-        optimizer.step()
-    optimizer.step()
-    assert params[0].tolist() == [-1] * 4
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+@pytest.mark.parametrize("remedy", ["abandon", "load"])
+def test_after_a_step_that_failed_half_way_stepping_and_saving_are_refused(mode, error, remedy):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(4, 8), nn.Linear(8, 8), nn.Linear(8, 3))
+    optimizer = halfstep.Muon(model, max_grad_norm=0.1, gradients=mode, backend="fused")
+    saved = copy.deepcopy(optimizer.state_dict())
 
-
-def test_muon_finishes_after_it_has_run_out_of_memory():
-    runs = []
-    for fails in True, False:
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Embedding(4, 8), nn.Linear(8, 8), nn.Linear(8, 3))
-        runs.append(optimizer := halfstep.Muon(model, max_grad_norm=0.1, backend="fused"))
+    def train():
         model(torch.arange(4)).square().sum().backward()
-        if fails:
-            failure = mock.patch.object(halfstep.Muon, "transform_directions", side_effect=torch.OutOfMemoryError)
-            with failure, pytest.raises(torch.OutOfMemoryError):
-                optimizer.step()
         optimizer.step()
-    assert snapshot(runs[0]) == snapshot(runs[1]) and runs[0].gradient_norms() == runs[1].gradient_norms()
+
+    with mock.patch.object(halfstep.Muon, "transform_directions", side_effect=error), pytest.raises(error):
+        train()
+    model.zero_grad()
+    for call in optimizer.step, optimizer.state_dict, optimizer.export_state_dict, lambda: copy.deepcopy(optimizer):
+        with pytest.raises(RuntimeError, match=r"failed while it was writing.*checkpoint.*abandon_step"):
+            call()
+    optimizer.abandon_step() if remedy == "abandon" else optimizer.load_state_dict(saved)
+    before = model[1].weight.detach().clone()
+    train()
+    assert not torch.equal(model[1].weight, before) and optimizer.state_dict()["state"]
 
 
 @pytest.mark.parametrize("mode", ["int8", "release"])
@@ -138,23 +139,64 @@ def test_a_failed_batch_never_joins_the_next_in_silence(mode, remedy, monkeypatc
     assert [param.tolist() for param in model] == [[-1] * 4] * 2
 
 
+ZEROINGS = {
+    "module": lambda param: nn.ParameterList([param]).zero_grad(),
+    "module, keeping": lambda param: nn.ParameterList([param]).zero_grad(set_to_none=False),
+    "foreach": lambda param: torch.optim.SGD([param], foreach=True).zero_grad(set_to_none=False),
+    "None": lambda param: setattr(param, "grad", None),
+    "zeros": lambda param: setattr(param, "grad", torch.zeros_like(param)),
+    "data": lambda param: param.grad.data.zero_(),
+}
+
+
 @pytest.mark.parametrize("bucket", [1, 100])
-def test_a_models_zero_grad_drops_its_own_8_bit_gradients_and_no_others(bucket, monkeypatch):
+@pytest.mark.parametrize("zero", ZEROINGS.values(), ids=ZEROINGS)
+@pytest.mark.parametrize("batches_after", [0, 1])
+def test_every_way_of_zeroing_drops_that_8_bit_gradient_and_no_other(bucket, zero, batches_after, monkeypatch):
     monkeypatch.setattr(hooks, "_SMALLEST_BUCKET", bucket)
     params, optimizer = descent("int8")
     total(params).backward()
-    nn.ParameterList([params[0]]).zero_grad()
+    params[1].sum().backward()
+    zero(params[0])
+    for _ in range(batches_after):
+        total(params).backward()
+    optimizer.step()
+    assert [param.tolist() for param in params] == [pytest.approx([-size - batches_after] * 4) for size in (0, 2)]
+
+
+def test_what_is_added_to_dot_grad_joins_an_8_bit_gradient():
+    params, optimizer = descent("int8")
+    total(params).backward()
+    params[0].grad.add_(torch.ones(()), alpha=2)
+    params[1].grad.zero_().add_(torch.full((4,), 5))
+    kept = params[0].grad
+    optimizer.step()
+    kept.zero_()  # which is no longer anyone's gradient
     total(params).backward()
     optimizer.step()
-    assert [param.tolist() for param in params] == [pytest.approx([-size] * 4) for size in (1, 2)]
+    assert [param.tolist() for param in params] == [pytest.approx([-size] * 4) for size in (4, 6)]
 
 
-def test_zero_grad_cannot_take_back_a_released_batch():
+@pytest.mark.parametrize("zero", ZEROINGS.values(), ids=ZEROINGS)
+def test_zeroing_cannot_take_back_a_released_batch(zero):
     params, optimizer = descent("release")
     total(params).backward()
-    optimizer.zero_grad()
+    zero(params[0])
     with pytest.raises(RuntimeError, match="second gradient"):
         total(params).backward()
+    with pytest.raises(RuntimeError, match=r"cleared before step\(\).*int8"):
+        optimizer.step()
+    assert [param.tolist() for param in params] == [[-1] * 4] * 2
+
+
+def test_release_refuses_a_second_pass_and_what_is_added_by_hand():
+    params, optimizer = descent("release")
+    params[0].sum().backward()
+    with pytest.raises(RuntimeError, match=r"second backward\(\)"):
+        params[1].sum().backward()
+    params[0].grad += 1
+    with pytest.raises(RuntimeError, match="second gradient"):
+        optimizer.step()
 
 
 def test_the_scale_of_a_failed_backward_pass_is_withdrawn():
@@ -195,18 +237,12 @@ def test_a_reentrant_checkpoint_has_the_scale_of_the_outer_pass():
     assert params[0].tolist() == [-1] * 4
 
 
-def test_a_step_has_one_scaler():
-    (params, optimizer), scalers = descent("release"), [halfstep.build_scaler("static") for _ in range(2)]
+def test_a_pass_has_one_scaler():
+    (params, _optimizer), scalers = descent("release"), [halfstep.build_scaler("static") for _ in range(2)]
+    losses = [param.sum() for param in params]
     with pytest.raises(halfstep.ConfigError, match="Two loss scalers"):
-        (scalers[0].scale(params[0].sum()) + scalers[1].scale(params[1].sum())).backward()
-    assert not params[0].any()
-    params, optimizer = descent("release")
-    scalers[0].scale(params[0].sum()).backward()
-    with pytest.raises(RuntimeError, match="same scaler"):
-        scalers[1].scale(params[1].sum()).backward()
-    with pytest.raises(RuntimeError, match="Another scaler"):
-        scalers[1].step(optimizer)
-    assert not params[1].any()
+        (scalers[0].scale(losses[0]) + scalers[1].scale(losses[1])).backward()
+    assert not any(map(torch.any, params))
 
 
 def read_without_a_gradient(first, second, x, reentrant):
@@ -224,17 +260,33 @@ def two_passes(first, second, x, reentrant):
     loss.backward(inputs=list(first.parameters()))
 
 
-@pytest.mark.parametrize(
-    ("case", "reentrant"), [(read_without_a_gradient, False), (read_without_a_gradient, True), (two_passes, False)]
-)
-def test_recomputing_with_an_updated_weight_is_refused(case, reentrant):
+class Tagged(nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", [nn.Parameter, Tagged])
+def test_recomputing_with_an_updated_weight_is_refused(reentrant, kind):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    for param in model.parameters():
+        param.__class__ = kind
     optimizer, before = halfstep.SGD(model.named_parameters(), gradients="release"), model[0].weight.detach().clone()
     with pytest.raises(RuntimeError, match=r"checkpointed block reads the parameter '1.weight'"):
-        case(*model, noise((2, 4), 0).requires_grad_(), reentrant)
-    assert type(copy.deepcopy(model)[1].weight) is nn.Parameter
+        read_without_a_gradient(*model, noise((2, 4), 0).requires_grad_(), reentrant)
+    assert {type(param) for param in params_of(optimizer)} == {kind}
     optimizer.step()
-    assert torch.equal(model[0].weight, before) and {type(param) for param in params_of(optimizer)} == {nn.Parameter}
+    assert torch.equal(model[0].weight, before)
+    model(torch.ones(4)).sum().backward()
+    assert {type(param) for param in params_of(optimizer)} == {kind}
+
+
+def test_a_second_pass_cannot_apply_what_it_recomputed_with_an_updated_weight():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    optimizer, before = halfstep.SGD(model.parameters(), gradients="release"), model[0].weight.detach().clone()
+    with pytest.raises(RuntimeError, match=r"second backward\(\)"):
+        two_passes(*model, noise((2, 4), 0), reentrant=False)
+    optimizer.step()
+    assert torch.equal(model[0].weight, before)
 
 
 def test_a_weight_that_the_recomputation_does_not_reach_is_no_cause():

@@ -119,13 +119,16 @@ def test_release_refuses_parameters_that_join_in_the_middle_of_a_step():
 
 
 @taking_modes
-def test_a_refused_gradient_stays_in_dot_grad(mode):
+def test_a_refused_gradient_waits_until_it_is_dropped(mode):
     model = nn.Sequential(nn.Embedding(4, 3, sparse=True), nn.Linear(3, 1))
     optimizer = halfstep.AdamW(model.parameters(), gradients=mode)
     model(torch.arange(2)).sum().backward()
-    with pytest.raises(RuntimeError, match="sparse gradient"):
-        optimizer.step()
-    assert all(param.grad is not None for param in model.parameters())
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="sparse gradient"):
+            optimizer.step()
+    optimizer.abandon_step()
+    optimizer.step()
+    assert all(param.grad is None for param in model.parameters()) and not optimizer.state.get(model[0].weight)
 
 
 @taking_modes
@@ -135,7 +138,7 @@ def test_another_optimizer_of_the_same_parameters_is_told_that_it_gets_no_gradie
     (param.sum() + other.sum()).backward()
     torch.optim.SGD([other], lr=1.0).step()
     for theirs in torch.optim.SGD([param]), halfstep.MasterWeights([param], torch.optim.SGD):
-        with pytest.raises(halfstep.ConfigError, match=f"gets no gradients.*AdamW with gradients='{mode}'"):
+        with pytest.raises(halfstep.ConfigError, match=f"With gradients='{mode}', backward has taken the gradient"):
             theirs.step()
 
     class Lookahead(torch.optim.Optimizer):

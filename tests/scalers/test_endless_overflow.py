@@ -8,7 +8,7 @@ import torch
 from scaling import OPTIMIZERS, STRATEGIES, scaled_step
 
 import halfstep
-from halfstep.scalers.watchdog import Watchdog
+from halfstep.ops.polling import Poller
 
 
 def fail(scaler, optimizer, loss):
@@ -61,7 +61,7 @@ def test_a_clean_step_restores_patience_and_a_checkpoint_does_not():
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_the_weights_do_not_depend_on_when_the_host_learns(kind, monkeypatch):
     """With the watchdog of a device that is read rarely, clean steps follow the fiftieth overflow."""
-    monkeypatch.setattr(Watchdog, "_poll_now", Watchdog._poll_rarely)
+    monkeypatch.setattr(Poller, "_poll_now", Poller._poll_rarely)
     param = torch.ones(2, requires_grad=True)
     optimizer, scaler = OPTIMIZERS[kind]([param]), halfstep.build_scaler("static")
     for _ in range(50):
@@ -88,3 +88,24 @@ def test_a_gpu_reports_a_few_steps_late():
     steps, _ = fail(halfstep.build_scaler("static"), halfstep.AdamW([param]), lambda: param.sum() * math.nan)
     assert 50 <= steps <= 58
     assert param.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("kind", ["native", "int8", "release", "masters"])
+def test_fifty_skips_without_a_scaler_raise_and_name_the_tensor(kind):
+    model = torch.nn.Linear(2, 2)
+    if kind == "masters":
+        optimizer = halfstep.MasterWeights(torch.optim.SGD(model.named_parameters()), max_grad_norm=1.0)
+    else:
+        optimizer = halfstep.SGD(model.named_parameters(), max_grad_norm=1.0, gradients=kind)
+
+    def step(size):
+        optimizer.zero_grad()
+        (model.weight.sum() + size * model.bias.sum()).backward()
+        optimizer.step()
+
+    for size in *[math.nan] * 49, 1.0, *[math.nan] * 49:
+        step(size)
+    with pytest.raises(FloatingPointError, match=r"50 steps in a row.*bias"):
+        step(math.nan)
+    step(math.nan)  # whoever catches the error may go on
+    assert model.bias.isfinite().all()

@@ -8,7 +8,6 @@ from scaling import OPTIMIZERS, STRATEGIES, assert_same, backward, scaled_step, 
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import halfstep
-from halfstep.ops import errors
 
 every_optimizer = pytest.mark.parametrize("kind", OPTIMIZERS)
 
@@ -153,11 +152,16 @@ def test_sparse_complex_and_float64_gradients_are_unscaled():
     assert (table.weight.flatten().tolist(), wave.item(), wide.item()) == ([0, -2, 0], -3j, -1 / 3)
 
 
-def test_unscaling_fp16_in_place_works_and_warns(monkeypatch):
-    monkeypatch.setattr(errors, "_warned", set())
+def test_unscaling_fp16_in_place_is_refused_unless_the_scale_is_1():
     param = torch.ones(1, dtype=torch.float16, requires_grad=True)
-    with pytest.warns(RuntimeWarning, match="MasterWeights"):
-        scaled_step(halfstep.build_scaler("static"), torch.optim.SGD([param], lr=1), param, 0.25)
+    scaler = halfstep.build_scaler("static")
+    with pytest.raises(halfstep.ConfigError, match="MasterWeights"):
+        scaled_step(scaler, torch.optim.SGD([param], lr=1), param, 0.25)
+    with pytest.raises(halfstep.ConfigError, match="max_grad_norm instead of unscale_"):
+        scaler.unscale_(halfstep.AdamW([param]))
+    assert (param.item(), param.grad.item()) == (1, 32)
+    param.grad = None
+    scaled_step(halfstep.build_scaler("none"), torch.optim.SGD([param], lr=1), param, 0.25)
     assert param.item() == 0.75
 
 

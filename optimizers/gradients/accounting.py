@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
-
-from torch import Tensor
 
 from halfstep.ops.kernels.tiling import Tiling
 from halfstep.ops.runtimes.cpu import CpuRuntime
 from halfstep.ops.runtimes.cuda import CudaRuntime
 from halfstep.ops.tensors.sharding import local_part
+from halfstep.optimizers.gradients.mode import GradientMode
 from halfstep.optimizers.state.placement import offloaded_bytes, offloads
-from halfstep.optimizers.state.store import StateStore
 
 
 class MemoryUse(NamedTuple):
@@ -45,20 +42,27 @@ class MemoryUse(NamedTuple):
         return self.weights + self.gradients + self.state
 
 
-def lasting_memory(store: StateStore, gradient_bytes: Callable[[Tensor, bool], int], on_gpu: bool) -> MemoryUse:
-    """`gradient_bytes(param, offloaded)` counts what stays on the device."""
-    elements = weights = gradients = state = host = scratch = 0
-    for _, param, _, recipe in store.trained():
-        local, storage, offloaded = local_part(param), recipe.storage_for(param), offloads(param, recipe, on_gpu)
-        moved, gradient = offloaded_bytes(param, storage) if offloaded else 0, gradient_bytes(param, offloaded)
-        elements, weights, gradients = elements + local.numel(), weights + local.nbytes, gradients + gradient
-        state += (
-            sum(math.prod(shape) * dtype.itemsize for shape, dtype in storage.tensors(local.shape).values()) - moved
-        )
-        host += moved + gradient_bytes(param, False) - gradient
+def memory_use(mode: GradientMode, transform_bytes: int, on_gpu: bool) -> MemoryUse:
+    """`transform_bytes` is the scratch space of a two-stage rule. `on_gpu` counts as if the parameters were on one."""
+    elements = weights = gradients = state = host = sums = 0
+    for _, param, _, recipe in mode.store.trained():
+        local = local_part(param)
+        storage = recipe.storage_for(param)
+        offloaded = offloads(param, recipe, on_gpu)
+        moved = offloaded_bytes(param, storage) if offloaded else 0
+        gradient = mode.bytes_for(param, offloaded)
+        elements += local.numel()
+        weights += local.nbytes
+        gradients += gradient
+        state += sum(math.prod(shape) * dtype.itemsize for shape, dtype in storage.tensors(local.shape).values())
+        state -= moved
+        host += moved + mode.bytes_for(param, False) - gradient
         if form := storage.factored:  # the partial sums of its rows and columns
             width = (CpuRuntime if local.is_cpu and not on_gpu else CudaRuntime).tile_columns
             floored = bool(recipe.rule.factoring and recipe.rule.factoring.min_line_share)
-            tiling = Tiling.of(form.matrices(local.shape), width, bool(storage.relative), 0, floored)
-            scratch += 4 * tiling.scratch_floats
-    return MemoryUse(elements, weights, gradients, state, host, scratch=scratch)
+            sums += 4 * Tiling.of(form.matrices(local.shape), width, bool(storage.relative), 0, floored).scratch_floats
+    bucket = mode.bucket_bytes()
+    if not mode.accumulates:  # a released step measures one bucket at a time
+        sums = sums * bucket // max(weights, 1)
+    staging = int(mode.store.staging_mb * 10**6) if host else 0
+    return MemoryUse(elements, weights, gradients, state, host, bucket, staging, sums + transform_bytes)

@@ -1,0 +1,173 @@
+"""Keeps a slot for each parameter that has had a gradient, and makes it anew only when something has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.ops import backends
+from halfstep.ops.formats.gradients import plain_gradient
+from halfstep.ops.formats.moments import MomentFormat
+from halfstep.ops.kernels.update import Kernels
+from halfstep.ops.offload.backend import OffloadingKernels
+from halfstep.ops.portable.update import Portable
+from halfstep.ops.runtimes.base import Runtime
+from halfstep.ops.step.plan import Plan, Selection
+from halfstep.ops.step.slot import Backend, Slot, Stage, stages_of
+from halfstep.ops.tensors.layout import memory_order
+from halfstep.ops.tensors.sharding import first_element, local_gradients, local_part
+from halfstep.optimizers.common.parameters import check_step, group_numbers
+from halfstep.optimizers.state import seeds
+from halfstep.optimizers.state.recipe import Recipe
+from halfstep.optimizers.state.store import Member, StateStore
+
+_SECOND_STAGE_SEED = 1 << 31  # for other bits than those with which the first stage rounded the moments
+
+
+def update_stages(member: Member, gradient: MomentFormat) -> list[Stage]:
+    storage = member.recipe.storage_for(member.param, gradient)
+    return stages_of(member.recipe.rule, storage, local_part(member.param).device)
+
+
+def runtime_for(member: Member, stages: Sequence[Stage], *sources: Tensor) -> Runtime | None:
+    """Compiles and checks the kernels. Returns None for the portable backend."""
+    option = backends.checked_backend(member.group["backend"])
+    return backends.select(option, [local_part(member.param), *sources], stages, member.group)
+
+
+class Planner:
+    """Its slots update each weight from a gradient of plain floats."""
+
+    def __init__(self, store: StateStore) -> None:
+        self.store = store
+        self._streams: dict[int, Any] = {}
+        self.forget()
+
+    def forget(self) -> None:
+        self.plan = Plan(0)
+        self._outline: object = None
+        self._backends: dict[Any, Backend] = {}
+
+    def follow_groups(self, recipes: Sequence[Recipe]) -> bool:
+        """Call once for each step, before `select`. Returns whether the slots so far are still good."""
+        store = self.store
+        params = store.params
+        settings = [(len(group["params"]), group["backend"], group["seed"]) for group in store.groups]
+        outline = list(map(id, params)), recipes, settings, store.norm_ranks
+        if outline == self._outline:
+            return True
+        self.forget()
+        self._outline = outline
+        self._params = params
+        self._recipes = recipes
+        self._numbers = group_numbers(store.groups)
+        apart = (position for position, number in enumerate(self._numbers) if store.norm_ranks.covers(number))
+        self.plan = Plan(len(params), frozenset(apart))
+        return False
+
+    def local_parts(self, grads: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
+        """This rank's part of each gradient. They are given by position."""
+        if not self.plan.any_sharded and set(map(type, grads.values())) == {Tensor}:
+            return grads
+        params = [self._params[position] for position in grads]
+        return dict(zip(grads, local_gradients(list(grads.values()), params), strict=True))
+
+    def select(self, sources: Mapping[int, Tensor], grads: Mapping[int, Tensor]) -> Selection:
+        """The slots whose kernels read these `sources`. If those are parts of the user's `grads`, it checks them."""
+        slots = self.plan.slots
+        stale = [index for index, source in sources.items() if not (index in slots and slots[index].is_current(source))]
+        if stale:
+            self._bind(sources, grads, stale)
+            if not self.follow_groups(self._recipes):  # state that starts anew moves its group's seed on
+                return self.select(sources, grads)
+        for stream in self._streams.values():
+            _record_stream(sources.values(), stream)
+        return self.plan.select(sources)
+
+    def use_on(self, stream: Any) -> None:
+        """Keeps the allocator from reusing state and gradients while this CUDA stream may be at them."""
+        if stream.cuda_stream not in self._streams:
+            for other in stream, torch.cuda.default_stream(stream.device):
+                self._streams[other.cuda_stream] = other
+                for slot in self.plan.slots.values():
+                    _record_stream(dict.values(slot.state() or {}), other)
+
+    def slot_for(self, member: Member, source: Tensor) -> Slot:
+        slot = self.new_slot(member, update_stages(member, plain_gradient(source.dtype)), source)
+        if not (slot.then or slot.storage.depends_on_order) and source.stride() == slot.weight.stride():
+            slot.order = memory_order(slot.weight)
+        self.store.ready_for_update(member, slot.order)
+        return slot
+
+    def new_slot(self, member: Member, stages: Sequence[Stage], *sources: Tensor) -> Slot:
+        position, param, group, _ = member
+        runtime = runtime_for(member, stages, *sources)
+        slots = []
+        for number, (rule, storage) in enumerate(stages):
+            slot = Slot(
+                position,
+                self._numbers[position],
+                param,
+                rule,
+                storage,
+                self._backend(runtime, param, number),
+                partial(_state_of, self.store, param),
+                storage.grid(local_part(param).shape),
+                noise_seed=seeds.seed_for(group, position) ^ number * _SECOND_STAGE_SEED,
+                noise_offset=first_element(param),
+            )
+            slots.append(slot)
+        slots[0].then = slots[1] if len(slots) > 1 else None
+        return slots[0]
+
+    def _backend(self, runtime: Runtime | None, param: Tensor, stage: int) -> Backend:
+        local = local_part(param)
+        key = runtime, local.device, stage
+        if key in self._backends:
+            return self._backends[key]
+        backend: Backend
+        if runtime is None:
+            backend = Portable(local.device, self.plan.count)
+        elif not local.is_cpu and any(recipe.offload for recipe in self._recipes):
+            # For the groups that stay on the device too, so that one kernel takes the norm, in its usual order.
+            backend = OffloadingKernels(runtime, self.plan.count, self.store.staging_for(param))
+        else:
+            backend = Kernels(runtime, self.plan.count)
+        return self._backends.setdefault(key, backend)
+
+    def _bind(self, sources: Mapping[int, Tensor], grads: Mapping[int, Tensor], stale: list[int]) -> None:
+        store = self.store
+        plan = self.plan
+        params = self._params
+        resting = {index: params[index] for index in plan.slots.keys() - sources.keys()}
+        overlapping = check_step(store.groups, {index: params[index] for index in sources}, grads, resting)
+        for index in *stale, *overlapping:
+            plan.unbind(index)
+        counters = {id(dict.get(slot.state() or {}, "step")) for slot in plan.slots.values()}
+        for index in stale:
+            number = self._numbers[index]
+            store.norm_ranks.check_mesh(number, params[index])
+            member = Member(index, params[index], store.groups[number], self._recipes[number])
+            slot = self.slot_for(member, sources[index])
+            state = slot.state()
+            if id(state["step"]) in counters:  # shared with another parameter, it would count twice
+                state["step"] = state["step"].clone()
+            counters.add(id(state["step"]))
+            for stream in self._streams.values():
+                _record_stream(dict.values(state), stream)
+            slot.remember_tensors(sources[index])
+            plan.bind(slot, sources[index])
+
+
+def _state_of(store: StateStore, param: Tensor) -> Any:
+    return store.states.get(param)
+
+
+def _record_stream(values: Iterable[Any], stream: Any) -> None:
+    for tensor in map(local_part, values):
+        if isinstance(tensor, Tensor) and tensor.device == stream.device:
+            tensor.record_stream(stream)
