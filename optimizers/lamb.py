@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,11 +60,11 @@ class LAMB(FusedOptimizer):
         super().__init__(params, defaults, max_grad_norm=max_grad_norm, **options)
 
     def rule(self, group: Group) -> Rule:
-        return _RULE
+        return _rule(group["grad_averaging"])
 
 
 def _delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-    # The flags choose only numbers, so one kernel serves them all at no cost for each element.
+    # The flags choose only numbers, so they cost nothing for each element.
     coupled, decoupled = (0.0, h.weight_decay) if h.adam_w_mode else (h.weight_decay, 0.0)
     grad_weight = 1 - h.beta1 if h.grad_averaging else 1.0
     c1, c2 = (bias_correction(beta if h.bias_correction else 0, step) for beta in (h.beta1, h.beta2))
@@ -77,4 +78,13 @@ def _layer_factor(h: Hyper, weight_norm: Tensor, delta_norm: Tensor) -> Tensor:
     return -h.lr * torch.where((weight_norm > 0) & (delta_norm > 0), weight_norm / delta_norm, 1)
 
 
-_RULE = Rule(adam.moments_of(), (*adam.HYPERPARAMETERS, *_FLAGS), _delta, layer_factor=_layer_factor)
+@functools.cache
+def _rule(averages: bool) -> Rule:
+    """Without `grad_averaging` the first moment is a sum, whose ratio to the root has other bounds."""
+    return Rule(
+        adam.moments_of(),
+        (*adam.HYPERPARAMETERS, *_FLAGS),
+        _delta,
+        layer_factor=_layer_factor,
+        ratio_betas=("beta1", "beta2") if averages else None,
+    )

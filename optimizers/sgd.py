@@ -72,7 +72,7 @@ class SGD(FusedOptimizer):
 
 
 def _delta(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-    # The flags choose only numbers, so one kernel serves them all at no cost for each element.
+    # The flags choose only numbers, so they cost nothing for each element.
     grad = (grad * (-1 if h.maximize else 1)).add_(weight, alpha=h.weight_decay)
     if not moments:
         return -h.lr * grad

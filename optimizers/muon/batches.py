@@ -15,10 +15,13 @@ from torch.nn.parameter import is_lazy
 from halfstep.ops.step.phases import Stages
 from halfstep.ops.step.slot import Slot
 from halfstep.ops.tensors import memory
+from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.common.options import Group
 from halfstep.optimizers.muon import ranks
 from halfstep.optimizers.muon.matrices import Treatment, treatment_of
+from halfstep.optimizers.muon.rows import ROW_KEY
 from halfstep.optimizers.muon.rule import muon_rule
+from halfstep.optimizers.two_stages import store_rows
 
 # The elements that one rank orthogonalises at once. A GPU needs many to be kept busy; a CPU gains nothing from that.
 CPU_BATCH, ACCELERATOR_BATCH = 1 << 22, 1 << 25
@@ -61,10 +64,17 @@ def _run(slots: list[Slot], treatment: Treatment, stages: Stages, replicas: dist
     teams = ranks.teams_for(param, treatment.is_stack(param.shape), replicas)
     size = max(limit // max(ranks.gathered_size(param, teams), 1), 1) * math.prod(team.size for team in teams)
     for first in range(0, len(slots), size):
-        indices = [slot.index for slot in slots[first : first + size]]
-        scratch = memory.empty((len(indices), *local.shape), dtype, local.device)
-        directions = dict(zip(indices, scratch.unbind(), strict=True))
+        batch = slots[first : first + size]
+        scratch = memory.empty((len(batch), *local.shape), dtype, local.device)
+        directions = {slot.index: direction for slot, direction in zip(batch, scratch.unbind(), strict=True)}
         stages.write_directions(directions)
-        ranks.share(scratch, teams, functools.partial(treatment.apply, most_elements=limit))
+        orthogonalise = functools.partial(treatment.apply, most_elements=limit)
+        if treatment.row_beta is None:
+            ranks.share([scratch], teams, orthogonalise)
+        else:
+            means = torch.stack([local_part(slot.state()[ROW_KEY]) for slot in batch])
+            ranks.share([scratch, means], teams, orthogonalise)
+            for slot, values in zip(batch, means, strict=True):
+                store_rows(slot, stages, ROW_KEY, values)
         stages.apply(directions)
         del scratch, directions  # before the next is made

@@ -6,6 +6,9 @@ on the small Gram matrix alone: R <- F R F. The product Q of their Fs is applied
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
@@ -15,23 +18,44 @@ _GRAM_RATIO = 2
 # From this side, computing only three quarters of a symmetric product pays for the further calls.
 _SMALLEST_MIRRORED = 512
 
+Coefficients = tuple[float, ...]  # a, b and c
 
-def orthogonalise(matrices: Tensor, coefficients: tuple[float, ...], steps: int, eps: float, gain: float) -> None:
+POLAR_EXPRESS = "polar_express"
+# Of Amsel et al. (2025): each step has the best polynomial for the singular values that the one before leaves.
+POLAR_EXPRESS_STEPS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+# They diverge for a singular value just above 1, so the norm is taken to be this much larger.
+_POLAR_EXPRESS_MARGIN = 1.02
+
+
+def orthogonalise(matrices: Tensor, coefficients: Coefficients | str, steps: int, eps: float, gain: float) -> None:
     """In place, for a batch, and then times `gain`. A tall X is multiplied from the right, to keep R small."""
     count, rows, columns = matrices.shape
     tall, side, oblong = rows > columns, min(rows, columns), _is_oblong(rows, columns)
-    legs = _legs(steps, matrices.dtype) if oblong else [1] * steps
     # Row by row, because one long fp32 sum loses digits.
     norms = vector_norm(vector_norm(matrices, dim=2, keepdim=True), dim=1, keepdim=True)
-    norms.clamp_(min=max(eps, torch.finfo(norms.dtype).tiny))
+    smallest = max(eps, torch.finfo(norms.dtype).tiny)
+    schedule: Sequence[Coefficients]
+    if isinstance(coefficients, str):
+        schedule = POLAR_EXPRESS_STEPS
+        norms.mul_(_POLAR_EXPRESS_MARGIN).add_(smallest)
+    else:
+        schedule = [coefficients] * steps
+        norms.clamp_(min=smallest)
+    legs = _legs(schedule, matrices.dtype) if oblong else [[step] for step in schedule]
     # The legs go back and forth between two buffers, and must end in `matrices`.
     spare = matrices.new_empty(matrices.shape)
     x, following = (spare, matrices) if len(legs) % 2 else (matrices, spare)
     torch.div(matrices, norms, out=x)
     squares = [x.new_empty((count, side, side)) for _ in range(4 if oblong else 2)]
-    for number, length in enumerate(legs, 1):
+    for number, leg in enumerate(legs, 1):
         _symmetric_product(*((x.mT, x) if tall else (x, x.mT)), out=squares[0])
-        factor = _product_of_factors(squares, coefficients, length, gain if number == len(legs) else 1.0)
+        factor = _product_of_factors(squares, leg, gain if number == len(legs) else 1.0)
         torch.bmm(*((x, factor) if tall else (factor, x)), out=following)
         x, following = following, x
     if not steps:
@@ -47,25 +71,29 @@ def _is_oblong(rows: int, columns: int) -> bool:
     return max(rows, columns) >= _GRAM_RATIO * min(rows, columns)
 
 
-def _legs(steps: int, dtype: torch.dtype) -> list[int]:
-    """How many steps follow each product X X'. Each step makes R's rounding errors twelve times larger.
+def _legs(schedule: Sequence[Coefficients], dtype: torch.dtype) -> list[Sequence[Coefficients]]:
+    """The steps that follow each product X X'. Each makes R's rounding errors a^2 times larger.
 
-    In bf16, a third step can make them diverge.
+    In bf16, a third step can make them diverge, and so can a second after the steep first one of Polar Express.
     """
-    first, later = min(steps, 2), 2 if dtype.itemsize < 4 else 3
-    return [first, *(min(later, steps - done) for done in range(first, steps, later))] if steps else []
+    is_narrow = dtype.itemsize < 4
+    first = 1 if is_narrow and schedule is POLAR_EXPRESS_STEPS else 2
+    later = 2 if is_narrow else 3
+    bounds = [0, *range(first, len(schedule), later), len(schedule)]
+    return [schedule[start:stop] for start, stop in itertools.pairwise(bounds) if start < stop]
 
 
-def _product_of_factors(squares: list[Tensor], coefficients: tuple[float, ...], steps: int, scale: float) -> Tensor:
-    """Q times `scale`, after `steps` from the R in the first of the `squares`. All of them are overwritten."""
-    a, b, c = coefficients
+def _product_of_factors(squares: list[Tensor], leg: Sequence[Coefficients], scale: float) -> Tensor:
+    """Q times `scale`, after the leg's steps from the R in the first of the `squares`. All of them are overwritten."""
+    steps = len(leg)
     r, z = squares[:2]
     if steps == 1:
+        a, b, c = leg[0]
         _symmetric_product(r, r, out=z, added=r, alpha=c * scale, beta=b * scale)
         z.diagonal(dim1=1, dim2=2).add_(a * scale)  # adding a X to the product would take a pass over X
         return z
     q, spare = squares[2:]
-    for step in range(1, steps + 1):
+    for step, (a, b, c) in enumerate(leg, 1):
         _symmetric_product(r, r, out=z, added=r, alpha=c, beta=b)  # F without its a, for accuracy in 16 bits
         if step == 1:
             q.copy_(z).diagonal(dim1=1, dim2=2).add_(a)

@@ -20,7 +20,7 @@ from halfstep.ops.step.phases import Stages
 from halfstep.ops.step.slot import Slot
 from halfstep.optimizers.adamw import adamw_rule
 from halfstep.optimizers.base import FusedOptimizer
-from halfstep.optimizers.cautious import is_cautious
+from halfstep.optimizers.cautious import cautious_defaults, is_cautious
 from halfstep.optimizers.common.keywords import Betas, FusedOptions, describe_options
 from halfstep.optimizers.common.options import Group, parse_flag, parse_in_range, parse_option
 from halfstep.optimizers.muon import batches, grouping, saved_split, torch_state
@@ -49,6 +49,8 @@ class MuonConfig(FusedConfig):
     matmul_dtype: str = "auto"
     adamw_lr: float | None = None
     see_through: bool = True
+    cautious_decay: bool = False
+    row_beta: float | None = None
 
 
 @register_optimizer("muon", dataclass=MuonConfig)
@@ -62,6 +64,10 @@ class Muon(FusedOptimizer):
     too. A group can choose with "algorithm", which is "muon" or "adamw", or with "use_muon". The arguments up to
     `adjust_lr_fn` are those of `torch.optim.Muon`. `adjust_lr_fn` sets s, and defaults to "match_rms_adamw" if the
     parameters had to be divided.
+
+    `ns_coefficients="polar_express"` orthogonalises more closely in the same five steps. `row_beta` makes it NorMuon,
+    which evens out each matrix's rows by a running mean of their squares. `cautious_decay` decays only the weights
+    that the update moves toward zero, under both algorithms.
 
     `adamw_lr`, `betas` and `adam_eps` are AdamW's. Without `adamw_lr`, or in a group with its own "lr", both algorithms
     have one rate. `adamw` names more parameters for AdamW, with patterns such as "*.router".
@@ -85,11 +91,13 @@ class Muon(FusedOptimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: Sequence[float] = _COEFFICIENTS,
+        ns_coefficients: Sequence[float] | Literal["polar_express"] = _COEFFICIENTS,
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
         *,
+        cautious_decay: bool = False,
+        row_beta: float | None = None,
         adamw_lr: float | Tensor | None = None,
         betas: Betas = (0.9, 0.999),
         adam_eps: float = 1e-8,
@@ -119,6 +127,8 @@ class Muon(FusedOptimizer):
             "split_dim": 0,
             "flatten": False,
             "matmul_dtype": matmul_dtype,
+            **cautious_defaults(cautious_decay),
+            **({} if row_beta is None else {"row_beta": row_beta}),
         }
         super().__init__(groups, {**defaults, **parse_options(defaults)}, **options)
 
@@ -142,7 +152,8 @@ class Muon(FusedOptimizer):
             return adamw_rule(group.get("amsgrad", False), group.get("maximize", False), is_cautious(group))
         if group["algorithm"] != "muon":
             raise ConfigError(describe_unknown("algorithm", group["algorithm"], ("muon", "adamw")))
-        return muon_rule(group["matmul_dtype"], is_cautious(group))
+        row_state = treatment_of(group).row_state if "row_beta" in group else ()
+        return muon_rule(group["matmul_dtype"], is_cautious(group), row_state)
 
     def describe(self) -> str:
         """A table of the parameters: which algorithm each gets, and which matrices Muon sees in it."""

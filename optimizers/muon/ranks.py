@@ -93,14 +93,20 @@ def gathered_size(param: Any, teams: Sequence[Team]) -> int:
     return param.numel() * math.prod(team.size for team in teams if isinstance(team, Shards)) // pieces
 
 
-def share(batch: Tensor, teams: Sequence[Team], work: Work) -> None:
+def share(batches: Sequence[Tensor], teams: Sequence[Team], work: Callable[..., None]) -> None:
+    """Calls `work` with this rank's share of each batch. They hold the same parameters, and are sharded alike."""
     if not teams:
-        work(batch)
-    elif len(batch):  # the members of a team agree on this
-        moved = batch.to(teams[0].device)  # under FSDP2's CPU offload, the group is the GPUs'
-        teams[0].run(moved, functools.partial(share, teams=teams[1:], work=work))
-        if moved is not batch:
-            batch.copy_(moved)
+        work(*batches)
+    elif len(batches[0]):  # the members of a team agree on this
+        _pass_through(teams[0], batches, lambda *shares: share(shares, teams[1:], work))
+
+
+def _pass_through(team: Team, batches: Sequence[Tensor], work: Callable[..., None]) -> None:
+    batch, *others = batches
+    moved = batch.to(team.device)  # under FSDP2's CPU offload, the group is the GPUs'
+    team.run(moved, (lambda own: _pass_through(team, others, functools.partial(work, own))) if others else work)
+    if moved is not batch:
+        batch.copy_(moved)
 
 
 def _mesh_shape(param: Any) -> Sequence[int]:

@@ -10,11 +10,9 @@ from torch import Tensor
 from halfstep.errors import ConfigError, describe_unknown
 from halfstep.ops.rule import Hyper, Moment, RowState, Rule, TwoStageRule
 from halfstep.optimizers.cautious import decaying
-from halfstep.optimizers.muon.matrices import Treatment
 from halfstep.torch_compat import cpu_multiplies
 
 MATMUL_DTYPES = {"auto": None, "bf16": torch.bfloat16, "fp32": torch.float32}
-ROW_KEY = "row_avg_sq"
 
 
 def _direction(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
@@ -33,8 +31,7 @@ def _second_stage(cautious: bool) -> Rule:
 
 
 @functools.cache
-def muon_rule(matmul_dtype: str, cautious: bool = False, rows_of: Treatment | None = None) -> TwoStageRule:
-    """With `rows_of`, it keeps NorMuon's number for each row of the matrices that this treatment sees."""
+def muon_rule(matmul_dtype: str, cautious: bool = False, row_state: tuple[RowState, ...] = ()) -> TwoStageRule:
     if matmul_dtype not in MATMUL_DTYPES:
         raise ConfigError(describe_unknown("matmul_dtype", matmul_dtype, MATMUL_DTYPES))
     return TwoStageRule(
@@ -44,7 +41,7 @@ def muon_rule(matmul_dtype: str, cautious: bool = False, rows_of: Treatment | No
         needs_count=False,
         second=_second_stage(cautious),
         scratch_dtype=lambda device: MATMUL_DTYPES[matmul_dtype] or fastest_dtype(device),
-        row_state=(RowState(ROW_KEY, rows_of.rows_shape),) if rows_of else (),
+        row_state=row_state,
     )
 
 

@@ -15,7 +15,7 @@ from halfstep.integrations.saving.widening import in_full_precision
 from halfstep.integrations.streaming import stream_weights
 from halfstep.integrations.wrappers import unwrap_optimizer
 from halfstep.ops.errors import KernelError
-from halfstep.ops.rule import Moment, Rule
+from halfstep.ops.rule import Factoring, Moment, RowState, Rule, TwoStageRule
 from halfstep.ops.step.result import StepResult
 from halfstep.optimizers import (
     LAMB,
@@ -50,6 +50,7 @@ __all__ = [
     "AdamW",
     "AnyPrecisionAdamW",
     "ConfigError",
+    "Factoring",
     "FairseqAdam",
     "FusedConfig",
     "FusedOptimizer",
@@ -62,6 +63,7 @@ __all__ = [
     "Moment",
     "Muon",
     "OptimizerConfig",
+    "RowState",
     "Rule",
     "ScalerConfig",
     "Schedule",
@@ -69,6 +71,7 @@ __all__ = [
     "StepResult",
     "Task",
     "TaskConfig",
+    "TwoStageRule",
     "build_optimizer",
     "build_scaler",
     "cast_model",
