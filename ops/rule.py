@@ -119,6 +119,10 @@ class Rule:
         if len(self.moments) > MAX_MOMENTS:
             raise ConfigError(f"A rule may keep at most {MAX_MOMENTS} moments, not {len(self.moments)}.")
         squared = [moment.name for moment in self.moments if moment.squared]
+        if self.factoring and self.factoring.moment not in squared:
+            raise ConfigError(
+                f"A Factoring needs a squared moment, and the rule has none called {self.factoring.moment!r}."
+            )
         for moment in self.moments:
             if moment.relative_to is not None and (moment.squared or moment.relative_to not in squared):
                 raise ConfigError(

@@ -10,6 +10,13 @@ DEFAULTS = {
     "Lion": {"lr": 1e-4, "betas": (0.9, 0.99)},
     "Muon": {"weight_decay": 0.1, "momentum": 0.95, "nesterov": True},
 }
+POLAR_EXPRESS = [
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+]
 
 
 class Reference:
@@ -36,14 +43,16 @@ class Reference:
         option = self.options.get
         lr, (b1, b2), eps, wd = option("lr"), option("betas"), option("eps"), option("weight_decay")
         g = -g if option("maximize") else g
+        decaying = (lambda update: p * (update * p >= 0)) if option("cautious_decay") else (lambda update: p)
         if self.name == "SGD":
             return -lr * self._sgd_direction(state, g + wd * p)
         if self.name == "Lion":
             direction = (b1 * state["m"] + (1 - b1) * g).sign()
             state["m"] = b2 * state["m"] + (1 - b2) * g
-            return -lr * wd * p - lr * direction
+            return -lr * wd * decaying(direction) - lr * direction
         if self.name == "Muon" and p.dim() > 1:  # the rest is AdamW's
-            return -lr * wd * p - lr * self._muon_direction(state, g)
+            direction = self._muon_direction(state, g)
+            return -lr * wd * decaying(direction) - lr * direction
         g = g if option("adam_w_mode", True) else g + wd * p
         t = state["t"] = state["t"] + 1
         m = state["m"] = b1 * state["m"] + (1 - b1 if option("grad_averaging", True) else 1) * g
@@ -57,11 +66,12 @@ class Reference:
         c1, c2 = (1 - b1**t, 1 - b2**t) if option("bias_correction", True) else (1, 1)
         a = lr * math.sqrt(c2) / c1
         if self.name == "FairseqAdam":
-            return -lr * wd * p - held(a * m / (v.sqrt() + eps))
+            return -lr * wd * decaying(m) - held(a * m / (v.sqrt() + eps))
         if self.name == "JukeboxAdam":
-            return -a * wd * p - held(a * m / ((v + eps).sqrt() if option("eps_inside_sqrt") else v.sqrt() + eps))
+            d = (v + eps).sqrt() if option("eps_inside_sqrt") else v.sqrt() + eps
+            return -a * wd * decaying(m) - held(a * m / d)
         u = (m / c1) / ((v / c2).sqrt() + eps)
-        u = (u.clamp(-5, 5) if factored else u) + (wd * p if option("adam_w_mode", True) else 0)
+        u = (u.clamp(-5, 5) if factored else u) + (wd * decaying(m) if option("adam_w_mode", True) else 0)
         adaptive = self.name == "LAMB" and (wd or option("use_nvlamb")) and p.any() and u.any()
         return -lr * u * (p.norm() / u.norm() if adaptive else 1)
 
@@ -83,20 +93,31 @@ class Reference:
         mu = self.options["momentum"]
         state["m"] = mu * state["m"] + (1 - mu) * g
         u = mu * state["m"] + (1 - mu) * g if self.options["nesterov"] else state["m"]
-        options = {key: self.options[key] for key in ("adjust_lr_fn", "ns_steps") if key in self.options}
-        matrices = u if u.dim() == 3 else [u.flatten(1)]
-        return torch.stack([orthogonalised(matrix, **options) for matrix in matrices]).view(u.shape) if u.numel() else u
+        keys = ("adjust_lr_fn", "ns_steps", "ns_coefficients", "row_beta")
+        options = {key: self.options[key] for key in keys if key in self.options}
+        if not u.numel():
+            return u
+        matrices = enumerate(u if u.dim() == 3 else [u.flatten(1)])
+        return torch.stack([orthogonalised(x, state=state.setdefault(at, {}), **options) for at, x in matrices]).view(
+            u.shape
+        )
 
 
-def orthogonalised(u, adjust_lr_fn="original", ns_steps=5):
-    """Muon's direction for one matrix, with its scale."""
+def orthogonalised(u, adjust_lr_fn="original", ns_steps=5, ns_coefficients=None, row_beta=None, state=None):
+    """Muon's direction for one matrix, with its scale. NorMuon keeps its rows in the dict `state`."""
     rows, columns = u.shape
-    x = (u.T if rows > columns else u).double() / max(u.double().norm(), 1e-7)
-    for _ in range(ns_steps):
-        a = x @ x.T
-        x = 3.4445 * x + (-4.775 * a + 2.0315 * a @ a) @ x
+    polar, norm = ns_coefficients == "polar_express", u.double().norm()
+    x = (u.T if rows > columns else u).double() / (1.02 * norm + 1e-7 if polar else max(norm, 1e-7))
+    for a, b, c in POLAR_EXPRESS if polar else [(3.4445, -4.775, 2.0315)] * ns_steps:
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    x = x.T if rows > columns else x
+    if row_beta is not None:
+        state["rows"] = row_beta * state.get("rows", 0) + (1 - row_beta) * x.square().mean(1, keepdim=True)
+        even = x / (state["rows"].sqrt() + 1e-10)
+        x = even * x.norm() / even.norm()
     scale = math.sqrt(max(1, rows / columns)) if adjust_lr_fn == "original" else 0.2 * math.sqrt(max(rows, columns))
-    return scale * (x.T if rows > columns else x)
+    return scale * x
 
 
 def noise(shape, seed, dtype=torch.float32):

@@ -90,7 +90,8 @@ HS_INLINE Real log(Real x) {
   const Bits bits = bits_of(x < 0x1p-126f ? x * 0x1p24f : x) + (kOne - kRootOfHalf);
   const Real n = to_real(bit_cast<Ints>(bits >> 23)) - (x < 0x1p-126f ? splat(127 + 24) : splat(127));
   const Real m = real_of((bits & 0x7fffff) + kRootOfHalf), s = quotient(m - 1, m + 1);
-  const Real result = n * kLn2High + (n * kLn2Low + s * polynomial(s * s, 2, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9));
+  const Real result =
+      n * kLn2High + (n * kLn2Low + s * polynomial(s * s, 2, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9));
   return x > 0.0f ? (x <= kLargestFloat ? result : x) : (x == 0.0f ? -infinity() : not_a_number());
 }
 
@@ -108,11 +109,10 @@ HS_INLINE Real is_integer(Real x) {
 // Its error grows with the logarithm of the result, to 1e-5 at the ends of fp32's range.
 HS_INLINE Real pow(Real base, Real exponent) {
   const Real size = abs(base) == 1.0f ? splat(1) : exp(exponent * log(abs(base)));
-  const Real of_negative = is_integer(0.5f * exponent) > 0.0f ? size
-                           : is_integer(exponent) > 0.0f      ? -size
-                           : base < -kLargestFloat            ? size
-                                                              : not_a_number();
-  return exponent == 0.0f ? splat(1) : base < 0.0f ? of_negative : size;
+  const Real of_fraction = base == 0.0f || base < -kLargestFloat ? size : not_a_number();
+  const Real of_odd = is_integer(exponent) > 0.0f ? -size : of_fraction;
+  const Real of_negative = is_integer(0.5f * exponent) > 0.0f ? size : of_odd;
+  return exponent == 0.0f ? splat(1) : bits_of(base) >= kSignBit ? of_negative : size;
 }
 
 // Finds the angle in the first eighth of the circle, from its nearer edge, and then mirrors it.

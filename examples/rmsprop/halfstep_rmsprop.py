@@ -7,32 +7,16 @@ from torch import Tensor
 
 import halfstep
 
-# The rule in C++, for the CPU and CUDA kernels. `Real` is a vector of floats.
-SOURCE = """
-struct RMSprop {
-  float lr, alpha, rate, eps, decay;
-
-  HS_INLINE RMSprop(const Hyper& h, i64 step)
-      : lr(h.lr), alpha(h.alpha), rate(1 - h.alpha), eps(h.eps), decay(h.weight_decay) {}
-
-  HS_INLINE Real delta(Real weight, Real grad, Real* moments) const {
-    grad += decay * weight;
-    moments[0] = alpha * moments[0] + rate * grad * grad;
-    return -lr * grad / (sqrt(moments[0]) + eps);
-  }
-};
-"""
-
 
 def delta(h: Any, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-    """The same rule in torch ops, for every other device."""
+    """halfstep makes the CPU and CUDA kernels from these lines."""
     grad = grad + h.weight_decay * weight
     moments[0] = h.alpha * moments[0] + (1 - h.alpha) * grad * grad
     return -h.lr * grad / (moments[0].sqrt() + h.eps)
 
 
 MOMENTS = (halfstep.Moment("square_avg", squared=True),)  # under torch's name, so that torch's state loads
-RULE = halfstep.Rule(MOMENTS, ("alpha", "eps", "weight_decay"), delta, SOURCE, "RMSprop")
+RULE = halfstep.Rule(MOMENTS, ("alpha", "eps", "weight_decay"), delta)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""halfstep-check: says which backends work on this machine, or compiles the CUDA kernels without a GPU."""
+"""halfstep-check: says which backends work on this machine, compiles the CUDA kernels, or prints a rule's C++."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 import importlib.metadata
 import os
 import platform
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -27,6 +28,9 @@ from halfstep.ops.step.slot import stages_of
 from halfstep.optimizers import LAMB, SGD, Adafactor, AdamW, FairseqAdam, JukeboxAdam, Lion, Muon
 from halfstep.optimizers.contract import FORMATS, check_optimizer
 from halfstep.optimizers.gradients.accumulate import adding_stage
+from halfstep.optimizers.sources import sources_of
+from halfstep.plugins import load_plugins
+from halfstep.version import __version__
 
 _CPU = torch.device("cpu")
 _DEVICE_FILES = Path("/dev")
@@ -43,6 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     modes.add_argument(
         "--cuda-arch",
         nargs="+",
+        type=_architecture,
         metavar="sm_XX",
         help="instead, compile the CUDA kernels for these GPUs, list their registers, and fail if any spills",
     )
@@ -51,13 +56,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
         action="store_true",
         help="run only the CUDA kernels, briefly and on each of their code paths, as for compute-sanitizer",
     )
+    modes.add_argument(
+        "--print-source",
+        nargs="+",
+        metavar=("OPTIMIZER", "KEY=VALUE"),
+        help="instead, print the C++ of a registered optimizer's rules, with these of the trainer's optimizer keys",
+    )
+    parser.add_argument("--user-dir", metavar="PATH", help="the code that registers it, as for common.user_dir")
+    parser.add_argument("--version", action="version", version=f"halfstep {__version__}")
     given = parser.parse_args(arguments)
     try:
+        if given.print_source:
+            load_plugins(given.user_dir)
+            print(sources_of(*given.print_source))
+            return 0
         results = list(map(_compile_for, given.cuda_arch)) if given.cuda_arch else _check_machine(given.kernels_only)
     except (KernelError, ConfigError) as error:
         print(error, file=sys.stderr)
         return 1
     return 0 if all(results) else 1
+
+
+def _architecture(name: str) -> str:
+    if not re.fullmatch(r"(sm|compute)_[0-9]{2,3}[a-z]?", name):
+        raise argparse.ArgumentTypeError(f"{name[:40]!r} is not an architecture such as sm_90")
+    return name
 
 
 def _sample_cases() -> list[Case]:
@@ -82,6 +105,7 @@ def _sample_cases() -> list[Case]:
     cases += [(SGD, torch.float32, {}), (SGD, torch.bfloat16, {"momentum": 0.9, **FORMATS[2][1]}), (Lion, *FORMATS[1])]
     cases += [(Muon, torch.float32, {"matmul_dtype": "fp32"})]
     cases += [(Muon, torch.bfloat16, {"matmul_dtype": "bf16", **FORMATS[2][1]})]
+    cases += [(AdamW, torch.bfloat16, {**three_bytes, "cautious_decay": True})]
     return cases
 
 
@@ -118,7 +142,7 @@ def _compile_for(architecture: str) -> bool:
 
 
 def _check_machine(kernels_only: bool) -> list[bool]:
-    print(f"halfstep {importlib.metadata.version('halfstep')}, torch {torch.__version__}")
+    print(f"halfstep {__version__}, torch {torch.__version__}")
     print(f"Python {platform.python_version()} on {platform.platform()}, {torch.get_num_threads()} threads")
     print(f"Kernel cache: {cache_folder()}")
     results = []
