@@ -57,3 +57,23 @@ def _cautious_adamw(h, step, weight, grad, moments):
 
 
 CAUTIOUS_ADAMW = halfstep.Rule(ADAM_MOMENTS, ADAM_NUMBERS, _cautious_adamw, direction=_agrees)
+
+
+def _momentum(h, step, weight, grad, moments):
+    moments[0] = h.beta1 * moments[0] + grad
+    return moments[0]
+
+
+def _scale_rows(h, direction, rows):
+    rows[0] = rows[0] + direction.square().mean(1)
+    return direction / (rows[0].sqrt()[:, None] + h.eps) / direction.abs().max()
+
+
+ROW_SCALED = halfstep.TwoStageRule(
+    (Moment("velocity"),),
+    ("beta1", "eps"),
+    _momentum,
+    transform=_scale_rows,
+    row_state=(halfstep.RowState("row_sums"),),
+    second=halfstep.Rule((), (), lambda h, step, weight, direction, moments: -h.lr * direction),
+)

@@ -26,6 +26,7 @@ from halfstep.ops.step.result import scalar_dtype, scalar_on
 from halfstep.ops.step.shares import Shares
 from halfstep.ops.step.slot import Slot
 from halfstep.ops.tensors.layout import refuse_released
+from halfstep.ops.tracing.rules import protecting_inputs
 
 
 @dataclass(eq=False)
@@ -156,6 +157,7 @@ class _TensorStep:
         step.copy_(self.count if self.skipped is None else torch.where(self.skipped, step, self.count))
 
     def _deltas(self, formula: Callable[..., Tensor]) -> Iterator[tuple[Piece, Tensor, Tensor, list[Tensor]]]:
+        formula = protecting_inputs(self.rule, formula)
         form, count = self.storage.weight, self.count.to(scalar_dtype(self.weight.device))
         for piece in pieces_of(*self.slot.grid, self.weight.device):
             grad, moments = self._gradient(piece), self._moments(piece)

@@ -28,10 +28,12 @@ def source_of(rule: Rule) -> str:
     return source
 
 
-def refuse_changed_formula(rule: Rule) -> None:
+def refuse_changed_formula(rule: Rule, backend: str) -> None:
     """A kernel keeps the numbers that its rule read from a variable or an attribute when it was traced."""
+    if backend == "portable":
+        return
     if isinstance(rule, TwoStageRule):
-        refuse_changed_formula(rule.second)
+        refuse_changed_formula(rule.second, backend)
     trace = _compiled.get(rule)
     if trace and trace.surroundings.may_have_changed() and Trace(rule).formulas != trace.formulas:
         raise ConfigError(

@@ -40,7 +40,7 @@ def _add(h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Ten
 
 
 # Accumulating is an update that has the buffer for its one moment, and no weight.
-ACCUMULATE = Rule((Moment(_CODES),), (), _add, '#include "rules/accumulate.h"', "Accumulate")
+ACCUMULATE = Rule((Moment(_CODES),), (), _add)
 
 
 def adding_stage(gradient: MomentFormat) -> Stage:

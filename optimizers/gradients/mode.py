@@ -18,6 +18,7 @@ from halfstep.ops.step.plan import Selection
 from halfstep.ops.step.result import StepResult, decide, scalar_dtype
 from halfstep.ops.step.slot import Stage
 from halfstep.ops.tensors.sharding import local_part
+from halfstep.ops.tracing.rules import refuse_changed_formula
 from halfstep.optimizers.common import callers
 from halfstep.optimizers.common.options import clip_norm_of, hyper_of
 from halfstep.optimizers.gradients.planner import Planner
@@ -115,6 +116,8 @@ class GradientMode:
         for group in groups:
             self.optimizer.check_group(group)
         recipes = [self.optimizer.recipe_for(group) for group in groups]
+        for group, recipe in zip(groups, recipes, strict=True):
+            refuse_changed_formula(recipe.rule, group["backend"])
         hypers = [hyper_of(group, recipe.rule) for group, recipe in zip(groups, recipes, strict=True)]
         step = Step(hypers, scale, clip_norm_of(groups))
         if step.measures:

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from gloo_ranks import assert_same, assert_same_on_all_ranks, from_all_ranks, on_ranks, run_ranks
+from plugin_rules import ROW_SCALED, WithRule
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -131,6 +132,37 @@ def test_fsdp2_on_three_ranks_matches_one_process_and_resumes_on_two(tmp_path):
     run_ranks(2, resume_and_train, folder=tmp_path)
 
 
+MODERN = {"ns_coefficients": "polar_express", "row_beta": 0.9, "cautious_decay": True}
+
+
+def train_and_save_rows(folder):
+    ours = build(world(), **MODERN)
+    assert_shared(ours, build(**MODERN))
+    dcp.save(checkpoint_of(*ours, flatten=False)[0], checkpoint_id=folder)
+
+    models = Net(), fully_shard(Net(), mesh=world())
+    pairs = [(model, WithRule([model.narrow.weight, model.qkv.weight], ROW_SCALED)) for model in models]
+    for pair in pairs:
+        train(*pair, (1, 2))
+    torch.testing.assert_close(*([whole(param) for param in model.parameters()] for model in models))
+
+
+def resume_rows(folder):
+    ours, alone = resumed(folder, flatten=False, **MODERN), build(**MODERN)
+    train(*ours, (3,))
+    train(*alone, (1, 2, 3))
+    assert_like_one_process(ours, alone)
+
+    by_columns = nn.ParameterList([distribute_tensor(noise((4, 6), 0), world(), [Shard(1)])])
+    with pytest.raises(halfstep.ConfigError, match="sharded along their first dimension"):
+        halfstep.Muon(by_columns, row_beta=0.9)
+
+
+def test_state_for_each_row_is_sharded_and_resharded(tmp_path):
+    run_ranks(3, train_and_save_rows, folder=tmp_path)
+    run_ranks(2, resume_rows, folder=tmp_path)
+
+
 @on_ranks(3)
 def test_replicas_share_the_work_and_stay_equal():
     ours = build(replicas=dist.group.WORLD)
@@ -155,6 +187,7 @@ def test_gradients_may_be_released_during_fsdp2s_backward():
 def test_meshes_of_two_dimensions():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
     assert_shared(build(mesh), build())  # hybrid sharding
+    assert_shared(build(mesh, **MODERN), build(**MODERN))
 
     model = Net()
     parallelize_module(model.layers, mesh["tensor"], {"0": ColwiseParallel(), "1": RowwiseParallel()})

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from plugin_rules import ADEMAMIX, WithRule
+from plugin_rules import ADEMAMIX, ROW_SCALED, WithRule
 
 import halfstep
 from halfstep import check
@@ -163,6 +163,26 @@ def test_factoring_is_refused_where_the_rule_does_not_provide_for_it():
     for backend in "auto", "portable":
         with pytest.raises(halfstep.ConfigError, match=r"changes 'squares' although `h\.factored` is true"):
             take_steps(WithRule(params(), rule, second_moment="factored", backend=backend), [1])
+
+
+@pytest.mark.parametrize("backend", ["portable", "fused"])
+def test_a_two_stage_rule_keeps_its_rows_through_a_skip_and_a_load(backend):
+    (param,) = params()
+    optimizer = WithRule([param], ROW_SCALED, backend=backend)
+    expected, velocity, sums = param.detach().double(), 0, 0
+    for seed in 1, 2:
+        take_steps(optimizer, [seed])
+        velocity = 0.9 * velocity + param.grad.double()
+        sums = sums + velocity.square().mean(1, keepdim=True)
+        expected = expected - 0.1 * velocity / sums.sqrt() / velocity.abs().max()
+
+        before = snapshot(optimizer)
+        param.grad[0, 0] = math.nan
+        optimizer.step(scale=2.0)
+        saved, optimizer = optimizer.state_dict(), WithRule([param], ROW_SCALED, backend=backend)
+        optimizer.load_state_dict(saved)
+        assert snapshot(optimizer) == before
+    torch.testing.assert_close(param, expected.float())
 
 
 def test_the_printed_source_serves_as_a_rules_own(capsys):
