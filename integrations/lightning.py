@@ -35,7 +35,7 @@ class HalfstepPrecision(HalfPrecision):
         for gradients in {getattr(optimizer, "gradients", None) for optimizer in trainer.optimizers}:
             if gradients in ("int8", "release") and trainer.gradient_clip_val:
                 raise ConfigError(
-                    f"gradient_clip_val reads the .grad that gradients={gradients!r} frees, so it would clip nothing. "
+                    f"gradient_clip_val reads the .grad that gradients={gradients!r} frees. "
                     "Pass max_grad_norm to the optimizer instead."
                 )
             if gradients == "release" and trainer.accumulate_grad_batches > 1:

@@ -11,7 +11,7 @@ from transformers import Trainer
 from halfstep.integrations.hugging_face import checks
 from halfstep.integrations.hugging_face.building import BuildsOptimizer
 from halfstep.integrations.hugging_face.casting import CastsModels, cast_job, plan_model_cast
-from halfstep.integrations.hugging_face.checkpoints import CompleteCheckpoints
+from halfstep.integrations.hugging_face.checkpoints import CompleteCheckpoints, ResumesOnHost
 from halfstep.integrations.hugging_face.evaluating import Evaluates
 from halfstep.integrations.hugging_face.rules import choose_optimizer
 from halfstep.integrations.hugging_face.saving import FullPrecisionFiles
@@ -64,7 +64,8 @@ def use_halfstep(
     checks.check_arguments(trainer, setup, cast)
     cast_job(trainer, trainer.model, setup, cast)
     # In front of the subclass, whose own methods still run through `super()`.
-    trainer.__class__ = type(type(trainer).__name__, (*_MIXINS, type(trainer)), {})
+    subclass = () if type(trainer) is Trainer else (type(trainer),)
+    trainer.__class__ = type(type(trainer).__name__, (*_MIXINS, *subclass, ResumesOnHost), {})
     vars(trainer)["halfstep_setup"] = setup
     trainer.add_callback(StepCallback(trainer))
     return trainer

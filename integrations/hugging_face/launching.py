@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from tqdm import tqdm
 from transformers import PreTrainedModel, TrainerCallback
 
 from halfstep.errors import ConfigError
@@ -47,7 +48,7 @@ class _Watch(TrainerCallback):
         self._on_training()
         _cast_and_trained.discard(plain_model(self._trainer.model))  # checkpoints keep their 16 bits
         if state.is_world_process_zero:
-            print(f"halfstep-run: {_describe(self._trainer)}", file=sys.stderr, flush=True)
+            tqdm.write(f"halfstep-run: {_describe(self._trainer)}", file=sys.stderr)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         setup = self._trainer.halfstep_setup

@@ -17,7 +17,6 @@ from halfstep.integrations.hugging_face.setup import Setup
 from halfstep.integrations.spikes import SpikeWatcher
 from halfstep.integrations.temporary import temporarily
 from halfstep.integrations.wrappers import unwrap_optimizer
-from halfstep.ops.errors import warn_once
 from halfstep.optimizers import FusedOptimizer
 from halfstep.optimizers.common.parameters import parameters_of
 
@@ -145,15 +144,8 @@ def _drop_gradients(optimizer: FusedOptimizer) -> None:
 
 @contextmanager
 def _accelerate_adapted(trainer: Any) -> Iterator[None]:
-    setup, accelerator = trainer.halfstep_setup, trainer.accelerator
-    clip, prepare = accelerator.clip_grad_norm_, accelerator.prepare_optimizer
-
-    def clip_nothing(*arguments: Any, **keywords: Any) -> Any:
-        warn_once(
-            f"clip_grad_norm_ clips nothing, because gradients={setup.gradients!r} frees .grad during backward. "
-            "Set max_grad_norm in the TrainingArguments instead."
-        )
-        return clip(*arguments, **keywords)
+    accelerator = trainer.accelerator
+    prepare = accelerator.prepare_optimizer
 
     def prepare_in_place(optimizer: Any, device_placement: bool | None = None) -> Any:
         """Placing the state would send the whole model's low bits through the GPU, before any sharding."""
@@ -161,8 +153,6 @@ def _accelerate_adapted(trainer: Any) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(temporarily(accelerator, "prepare_optimizer", prepare_in_place))
-        if setup.frees_gradients:
-            stack.enter_context(temporarily(accelerator, "clip_grad_norm_", clip_nothing))
         if trainer.is_fsdp_enabled and _usual_mode(trainer) != "native":
             # Or FSDP2 would accumulate whole gradients on every rank by itself.
             settings = {**accelerator.gradient_state.plugin_kwargs, "sync_each_batch": True}

@@ -113,7 +113,7 @@ def test_lightning_cli(lr, tmp_path, monkeypatch):
 @pytest.mark.integration
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"gradient_clip_val": 1.0}, "would clip nothing"), ({"accumulate_grad_batches": 2}, "cannot accumulate")],
+    [({"gradient_clip_val": 1.0}, "Pass max_grad_norm"), ({"accumulate_grad_batches": 2}, "cannot accumulate")],
 )
 def test_lightning_settings_that_need_gradients_are_refused_under_release(settings, message, tmp_path):
     from lightning import Trainer

@@ -9,7 +9,7 @@ from torch import nn
 import halfstep
 from ecosystem import tiny_models as tiny
 from ecosystem.test_use_halfstep_defaults import routed_model
-from ecosystem.trainers import make_trainer, use
+from ecosystem.trainers import full_weights, make_trainer, use
 
 
 def in_fp32(model):
@@ -102,3 +102,14 @@ def test_a_frozen_copy_of_the_trained_model_gets_its_dtypes(tmp_path):
     trainer.ref_model = copy.deepcopy(model).requires_grad_(False)
     use(trainer, dtype="bf16")
     assert in_fp32(trainer.ref_model) == in_fp32(model) == {"frequencies"}
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("weights", ["split16", "split8"])
+def test_a_router_that_a_checkpoint_has_in_16_bits_resumes_with_its_low_bits(weights, tmp_path):
+    first = use(make_trainer(routed_model("Glm4Moe").bfloat16(), tmp_path, max_steps=2), weights=weights)
+    first.train()
+    second = use(make_trainer(routed_model("Glm4Moe"), tmp_path, max_steps=2), dtype="bf16", weights=weights)
+    second.train(resume_from_checkpoint=True)  # the schedule has ended, so nothing moves
+    assert in_fp32(second.model) == {"model.layers.0.mlp.gate.weight"}
+    tiny.assert_same_weights(full_weights(second), full_weights(first))

@@ -36,7 +36,10 @@ def test_an_fp32_model_comes_back_from_a_bf16_run_at_lr_zero_with_every_bit(how,
     use(trainer, moments="int8", dtype=None if how == "cast_model" else torch.bfloat16).train()
     trainer.save_model(tmp_path / "saved")
     assert trainer.model.dtype == torch.bfloat16
-    tiny.assert_same_weights(tiny.load(tmp_path / "saved").state_dict(), tiny.load(pretrained).state_dict())
+    expected = tiny.load(pretrained)
+    tiny.assert_same_weights(full_weights(trainer), expected.state_dict())
+    expected.model.layers[0].mlp.bfloat16().float()  # the file has frozen weights as training saw them
+    tiny.assert_same_weights(tiny.load(tmp_path / "saved").state_dict(), expected.state_dict())
 
 
 @pytest.mark.parametrize(("gradients", "batches"), [("fp32", 2), ("int8", 2), ("release", 1)])
@@ -252,8 +255,16 @@ def test_accelerate_does_not_move_the_low_bits_to_the_device(tmp_path, monkeypat
     assert all(group["offload"] for group in trainer.optimizer.param_groups)
 
 
-def test_offloaded_state_is_loaded_on_the_host_when_there_are_several_gpus(tmp_path, monkeypatch):
-    first, second = (use(make_trainer(runs.Regression(), tmp_path, runs.samples()), offload=True) for _ in range(2))
+@pytest.mark.parametrize("subclassed", [False, True])
+def test_offloaded_state_is_loaded_on_the_host_when_there_are_several_gpus(subclassed, tmp_path, monkeypatch):
+    from transformers import Trainer
+
+    class Own(Trainer):
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    settings = {"data": runs.samples(), "cls": Own if subclassed else Trainer}
+    first, second = (use(make_trainer(runs.Regression(), tmp_path, **settings), offload=True) for _ in range(2))
     first.train()
     second.create_optimizer_and_scheduler(first.state.max_steps)
     monkeypatch.setattr(type(second.args), "world_size", 2)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import halfstep
 from ecosystem import framework_runs as runs
 from ecosystem import tiny_models as tiny
 from ecosystem.trainers import assert_has_low_bits, full_weights, logged, make_trainer, on, use
@@ -91,10 +92,10 @@ def test_resized_embeddings_keep_their_low_bits_and_train(when, rows, tied, pret
     assert 0 < (full_weights(trainer)["lm_head.weight"] - expected).abs().max() < 1e-5
 
 
-def test_accelerates_clipping_says_so_if_it_finds_no_gradients(tmp_path):
+def test_accelerates_clipping_is_refused_if_the_optimizer_has_taken_the_gradients(tmp_path):
     trainer = use(make_trainer(runs.Regression(), tmp_path, runs.samples(), max_grad_norm=0), gradients="int8")
     trainer.add_callback(
         on("on_pre_optimizer_step", lambda _: trainer.accelerator.clip_grad_norm_(trainer.model.parameters(), 1.0))
     )
-    with pytest.warns(RuntimeWarning, match="clips nothing.*max_grad_norm in the TrainingArguments"):
+    with pytest.raises(halfstep.ConfigError, match="To clip, pass max_grad_norm"):
         trainer.train()
