@@ -20,14 +20,16 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
 from halfstep.errors import ConfigError, describe_unknown
+from halfstep.integrations.saving.reading import describe_failure
 from halfstep.plugins import list_user_modules, load_plugins
 from halfstep.training import ranks
 from halfstep.training.job import STATUS_FILE, SWEPT_KEYS, run_job
 from halfstep.training.model.devices import start_xla
-from halfstep.training.settings.arguments import as_typed, find_user_dir, swept_keys, text_keys
+from halfstep.training.settings.arguments import as_typed, check_ranges_of_sweep, find_user_dir, swept_keys, text_keys
 from halfstep.training.settings.config import describe_omegaconf_error
+from halfstep.training.settings.limits import check_argument
 from halfstep.training.settings.names import as_choices
-from halfstep.training.settings.own_configs import check_own_configs
+from halfstep.training.settings.own_configs import check_own_configs, describe_yaml_error
 from halfstep.version import __version__
 
 _XLA_AFTER_ANOTHER_DEVICE = re.compile(r"common\.(tpu|device)=.*,\s*(true|xla)", re.IGNORECASE)
@@ -40,10 +42,13 @@ def main() -> None:
     wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
     sweeps = "-m" in sys.argv or "--multirun" in sys.argv
     try:
+        for argument in sys.argv[1:]:
+            check_argument(argument)
         user_dir = find_user_dir(sys.argv[1:], sweeps)
         load_plugins(user_dir)
         as_text = text_keys()
         sys.argv[1:] = [as_typed(argument, sweeps, as_text) for argument in sys.argv[1:]]
+        check_ranges_of_sweep(sys.argv[1:])
         sys.argv[1:] = as_choices(sys.argv[1:], check_own_configs(sys.argv[1:], as_text))
         # A launcher's worker must import the user's classes to unpickle its job, before any of our code runs.
         import_path = [os.environ.get("PYTHONPATH"), *(str(path.parent) for path in list_user_modules(user_dir)[:1])]
@@ -64,7 +69,7 @@ def main() -> None:
         message = _explain(error)
         if message is None or wants_traceback:
             raise
-        ranks.say(f"Refused: {message}")
+        ranks.say(f"Refused: {' '.join(message.split())}")
         raise SystemExit(1) from None
 
 
@@ -100,18 +105,11 @@ def _explain(error: BaseException) -> str | None:
         return describe_omegaconf_error(error)
     if isinstance(error, OSError) and error.errno is not None:
         return f"{error}. hydra.run.dir and hydra.sweep.dir say where a run writes."
-    if isinstance(error, UnicodeDecodeError) and (path := _config_being_read(error)):
-        return f"The config file {path} is not UTF-8 ({error}). Save it as UTF-8."
     if isinstance(error, yaml.YAMLError):
-        return f"A config file is not valid YAML: {error}"
-    return None
-
-
-def _config_being_read(error: BaseException) -> str | None:
-    """The file that Hydra could not decode, which its error does not name."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code.co_name == "load_config" and "config_path" in frame.f_locals:
-            return str(frame.f_locals["config_path"])
+        return f"A config file is not valid YAML: {describe_yaml_error(error)}."
+    # Hydra and OmegaConf meet a wrongly shaped config with whatever error comes first.
+    if any(frame.f_code.co_name == "load_configuration" for frame, _ in traceback.walk_tb(error.__traceback__)):
+        return f"Hydra cannot use these settings: {type(error).__name__}: {describe_failure(error)}"
     return None
 
 

@@ -197,7 +197,7 @@ class Job:
     def _save_dir(self, config: RunConfig) -> Path:
         if config.checkpoint.save_dir is None:
             return self._directory.path
-        return Path(os.path.abspath(Path(config.checkpoint.save_dir).expanduser())) / self._sweep_subdir
+        return Path(os.path.abspath(os.path.expanduser(config.checkpoint.save_dir))) / self._sweep_subdir
 
     def _resume_dir(self, config: RunConfig) -> str:
         """The `checkpoint.save_dir` that leads back to this job's checkpoint."""

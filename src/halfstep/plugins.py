@@ -29,7 +29,7 @@ def load_plugins(user_dir: str | os.PathLike[str] | None = None) -> None:
 def list_user_modules(user_dir: str | os.PathLike[str] | None) -> list[Path]:
     if user_dir is None:
         return []
-    path = Path(os.path.abspath(Path(user_dir).expanduser()))
+    path = Path(os.path.abspath(os.path.expanduser(user_dir)))
     if (path / "__init__.py").is_file() or (path.is_file() and path.suffix == ".py"):
         return [path]
     files = [file for file in sorted(path.glob("[!._]*.py")) if file.name not in ("setup.py", "conftest.py")]

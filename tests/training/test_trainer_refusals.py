@@ -90,3 +90,33 @@ def test_a_value_that_a_downstream_optimizer_rejects_is_a_refusal(train):
 def test_a_bug_in_downstream_code_keeps_its_traceback(train):
     with pytest.raises(RuntimeError, match="a bug in the task"):
         train(*mishap("raise", 2))
+
+
+ALIASES = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30))
+ABSURD_YAML = {
+    "a list": ("[1]", "`key: value`"),
+    "deep": ("[" * 10_000, "nested more than 20 deep"),
+    "long": (f"optimization: {{lr: {'9' * 400}}}", "over 100 digits"),
+    "aliases": (ALIASES, "more than 20,000 values"),
+    "endless": ("a: &a [*a]", "more than 20,000 values"),
+    "cut short": ("defaults: [config, _se", "line 1"),
+    "defaults": ("defaults: 3", "must be a list"),
+}
+
+
+@pytest.mark.parametrize("kind", ABSURD_YAML)
+def test_an_absurd_config_file_is_refused_in_one_line(train, tmp_path, kind):
+    text, cause = ABSURD_YAML[kind]
+    (tmp_path / "mine.yaml").write_text(text)
+    (line,) = train(f"--config-dir={tmp_path}", "--config-name=mine", code=1).err.splitlines()
+    assert cause in line
+
+
+@pytest.mark.parametrize("value", ["9" * 400, "[" * 3000, "range(1,99999999999)"], ids=["long", "deep", "many"])
+def test_an_absurd_argument_is_refused_in_one_line(train, value):
+    (line,) = train("-m", f"optimization.lr={value}", code=1).err.splitlines()
+    assert "optimization.lr" in line
+
+
+def test_one_setting_may_refer_to_another(train):
+    assert train("task.dim=${task.context}").checkpoint["settings"]["task.dim"] == "16"

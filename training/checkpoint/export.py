@@ -92,6 +92,8 @@ def _export(source: Path, output: Path, request: Request) -> Exported:
     writes_folder = is_folder and output.suffix not in _FILE_SUFFIXES
     if writes_folder:
         _require_empty(output)
+    elif output.is_dir():
+        raise ConfigError(f"{output} is a folder. Name a file, such as {output / 'weights.pt'}.")
 
     if folder is not None:
         exported = export_trainer(folder, request)

@@ -37,6 +37,12 @@ class Progress:
     valid_loss: float | None = None
     step_time_ms: float | None = None
 
+    def __post_init__(self) -> None:
+        counts = (self.steps, self.updates, self.skipped, self.samples)
+        has_counts = all(isinstance(count, int) and 0 <= count < 2**63 for count in counts)
+        if not has_counts or not all(isinstance(each, float | None) for each in (self.valid_loss, self.step_time_ms)):
+            raise ValueError("its progress is not a set of counts")
+
 
 @dataclass
 class TrainingState:
@@ -128,7 +134,7 @@ class TrainingState:
         log.info("Took the weights of %s, from its update %d", path, checkpoint.contents["progress"]["updates"])
 
     def _note(self, changes: dict[str, str], history: list[str]) -> None:
-        self.history = list(history)
+        self.history = list(map(str, history))
         for key, change in changes.items():
             if key != "checkpoint.save_dir":
                 log.info("Changed since the checkpoint: %s", change)

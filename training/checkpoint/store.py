@@ -89,6 +89,9 @@ class Checkpoint:
         sharded = self.contents["format_version"] != FORMAT_VERSION
         if missing := {*_SECTIONS, *["shards"] * sharded} - self.contents.keys():
             raise ConfigError(f"{path} is not a checkpoint of this trainer: it lacks {', '.join(sorted(missing))}.")
+        for name, section in self.contents.items():
+            if name in _SECTIONS and not isinstance(section, list if name == "other_ranks" else dict):
+                raise ConfigError(f"{self.path} is damaged (its section {name} is a {type(section).__name__}).")
         if sharded:
             from halfstep.training.checkpoint.shards import ShardReader
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import numbers
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,7 +87,7 @@ def assemble(config: RunConfig, checkpoint: Path, swept_keys: list[str]) -> Asse
             with reading(checkpoint, passing=_NOT_THE_FILES_FAULT):
                 state.resume(checkpoint, swept_keys)
         elif config.checkpoint.finetune_from_model is not None:
-            source = Path(config.checkpoint.finetune_from_model).expanduser()
+            source = Path(os.path.expanduser(config.checkpoint.finetune_from_model))
             with reading(source, passing=_NOT_THE_FILES_FAULT):
                 state.load_weights(source)
             forget_low_bits(model)

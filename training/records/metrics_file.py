@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
-import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from halfstep.integrations.saving.reading import parse_json
 
 METRICS = "metrics.jsonl"
 _LINE_ENDS = (b"\n", b"\r")
@@ -14,11 +14,11 @@ _LINE_ENDS = (b"\n", b"\r")
 
 def parse_row(line: bytes) -> dict[str, Any] | None:
     try:
-        row = json.loads(line)
+        row = parse_json(line)
     except ValueError:
         return None
-    step = row.get("step") if isinstance(row, dict) else None
-    return row if isinstance(step, (int, float)) and math.isfinite(step) else None
+    step = row.get("step")
+    return row if isinstance(step, (int, float)) and 1 <= step < 2**63 else None
 
 
 def read_rows(path: Path) -> tuple[list[dict[str, Any]], list[int]]:

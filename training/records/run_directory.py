@@ -13,6 +13,8 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from halfstep.errors import ConfigError
+from halfstep.integrations.saving.reading import read_json
 from halfstep.training import ranks
 from halfstep.training.checkpoint.file import write_atomically
 from halfstep.training.records.logs import json_safe
@@ -38,8 +40,8 @@ class RunDirectory:
         self._wrote_settings = False
         earlier = None
         if ranks.rank() == 0:
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                earlier = json.loads((path / _SUMMARY).read_bytes())["status"]
+            with suppress(ConfigError):
+                earlier = read_json(path / _SUMMARY).get("status")
         #: How the run that was here before ended, if it trained.
         self.earlier_status: str | None = ranks.gather(None if earlier in ("refused", "validated") else earlier)[0]
 

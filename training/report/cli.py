@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         comparison = Comparison(find_runs(arguments.folders), arguments.tolerance, arguments.baseline)
-    except ReportError as error:
+    except (ReportError, OSError) as error:
         raise SystemExit(f"halfstep-report: {error}") from None
     _say(describe(comparison) + "\n")
 
@@ -79,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser()
+    return Path(os.path.expanduser(text))
 
 
 def _tolerance(text: str) -> Tolerance:

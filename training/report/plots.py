@@ -123,7 +123,7 @@ class _Painter:
             # Rows often share a scale exactly, so each is drawn thinner than the one below it.
             style = {**self._line(row), "linewidth": 1.2 + 2.4 * (1 - (position + 1) / len(rows))}
             for trace in self._traces[row].values():
-                exponents = np.log2(trace.scale)
+                exponents = np.log2(np.where(trace.scale > 0, trace.scale, np.nan))
                 axes.step(trace.step, exponents, where="post", **style)
                 axes.plot(trace.step[trace.skipped], exponents[trace.skipped], "x", color=style["color"], ms=5)
         low, high = axes.get_ylim()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
+from halfstep.errors import ConfigError
+from halfstep.integrations.saving.reading import parse_json, reading, regular_file
 from halfstep.training.records.metrics_file import METRICS, read_rows
 from halfstep.training.settings.dotted import BOOKKEEPING, defaults_for, flatten
+from halfstep.training.settings.limits import check_yaml
 
 Settings = dict[str, Any]
 
@@ -29,7 +28,6 @@ _PRECISIONS = {
     ("float32", "bfloat16"): "amp_bf16",
     ("float32", "float16"): "amp_fp16",
 }
-_UNREADABLE = (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException)
 
 
 class ReportError(Exception):
@@ -64,13 +62,14 @@ class RecordedRun:
 
     def _metrics(self) -> tuple[list[dict[str, Any]], list[int]]:
         try:
-            return read_rows(self.folder / METRICS)
-        except OSError:
+            return read_rows(regular_file(self.folder / METRICS))
+        except (OSError, ConfigError):
             return [], []
 
 
 def finite(value: Any) -> float | None:
-    return float(value) if isinstance(value, (int, float)) and math.isfinite(value) else None
+    """None also for a number that is far beyond fp32, whose statistics would overflow."""
+    return float(value) if isinstance(value, (int, float)) and abs(value) < 1e100 else None
 
 
 def find_runs(roots: Sequence[Path]) -> list[RecordedRun]:
@@ -105,8 +104,8 @@ def _read_run(folder: Path, name: str) -> RecordedRun | None:
     config = _read_yaml(folder / ".hydra" / "config.yaml")
     ours = isinstance(config, dict) and {"precision", "optimizer", "scaler", "optimization"} <= config.keys()
     try:
-        summary = json.loads((folder / "summary.json").read_bytes())
-        if not (isinstance(summary, dict) and {"status", "valid_loss", "bytes_per_param"} <= summary.keys()):
+        summary = parse_json(regular_file(folder / "summary.json").read_bytes())
+        if not {"status", "valid_loss", "bytes_per_param"} <= summary.keys():
             raise ValueError("it lacks status, valid_loss or bytes_per_param")
         if summary["status"] == "finished" and finite(summary["valid_loss"]) is None:
             raise ValueError("it has no validation loss")
@@ -119,15 +118,19 @@ def _read_run(folder: Path, name: str) -> RecordedRun | None:
     if settings and isinstance(summary.get(CHANGED), list):
         settings[CHANGED] = "; ".join(map(str, summary[CHANGED]))
     seed = str(settings.pop("common.seed", ""))
-    overrides = _read_yaml(folder / ".hydra" / "overrides.yaml") or []
+    overrides = _read_yaml(folder / ".hydra" / "overrides.yaml")
+    overrides = overrides if isinstance(overrides, list) else []
     keys = tuple(str(override).partition("=")[0].lstrip("+~") for override in overrides)
     return RecordedRun(folder, name, settings, keys, seed, summary)
 
 
 def _read_yaml(path: Path) -> Any:
     try:
-        return OmegaConf.to_container(OmegaConf.load(path), resolve=False)
-    except _UNREADABLE:
+        with reading(path):
+            text = regular_file(path).read_text(encoding="utf-8-sig")
+            check_yaml(text)
+            return OmegaConf.to_container(OmegaConf.create(text), resolve=False)
+    except ConfigError:
         return None
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
 from halfstep.errors import ConfigError
@@ -16,6 +16,7 @@ from halfstep.training.settings.dotted import REGISTRIES, plain_sections
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^()\[\]]*[)\]])")
 _CHOICE = re.compile(r"""(?:'[^']*'|"[^"]*"|\(.*\)|\[.*\]|\{.*\}|\\.|[^,])+""")
 _TEXT_TYPE = re.compile(r"(typing\.)?(Optional\[)?(<class ')?(str|(pathlib\.\S*)?Path)('>)?\]?( \| None)?")
+_MOST_JOBS = 1_000_000
 _HYDRAS_TEXT_KEYS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir", "hydra.job.name")
 
 
@@ -46,6 +47,16 @@ def as_typed(argument: str, sweeps: bool, text_keys: Collection[str]) -> str:
 def swept_keys(arguments: list[str]) -> list[str]:
     overrides = filter(None, map(_parse, arguments))
     return [override.key_or_group for override in overrides if override.is_sweep_override()]
+
+
+def check_ranges_of_sweep(arguments: list[str]) -> None:
+    """Hydra's own sweeper lists all its jobs before it starts one. Other sweepers only draw from a range."""
+    if any(argument.startswith("hydra/sweeper=") for argument in arguments):
+        return
+    for override in filter(None, map(_parse, arguments)):
+        sweep = override.value()
+        if isinstance(sweep, RangeSweep) and (not sweep.step or (sweep.stop - sweep.start) / sweep.step > _MOST_JOBS):
+            raise ConfigError(f"{override.input_line} has more than {_MOST_JOBS:,} values.")
 
 
 def find_user_dir(arguments: list[str], sweeps: bool) -> str | None:

@@ -6,6 +6,7 @@ Hydra would only overwrite the name, and keep the keys and defaults of the optio
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -36,7 +37,7 @@ def as_choices(arguments: list[str], named: Mapping[str, str]) -> list[str]:
 def with_named_options(composed: DictConfig) -> DictConfig:
     """One job's config, composed again if some file has named another option than the chosen one."""
     settings = HydraConfig.get()
-    overrides = list(settings.overrides.task)
+    overrides: Any = OmegaConf.to_container(settings.overrides.task, resolve=False)
     typed = dict(override.partition("=")[::2] for override in overrides)
     corrections = []
     for registry in REGISTRIES:

@@ -12,7 +12,9 @@ from omegaconf import OmegaConf
 
 import halfstep.conf
 from halfstep.errors import ConfigError
+from halfstep.integrations.saving.reading import describe_failure
 from halfstep.training.settings.config import NAME_KEYS, RunConfig
+from halfstep.training.settings.limits import check_yaml
 
 _OURS = Path(halfstep.conf.__file__).parent
 _SECTIONS = {*RunConfig.__dataclass_fields__, "hydra", "hydra.run", "hydra.sweep", "optimization.groups"}
@@ -71,12 +73,7 @@ def _is_file(path: Path) -> bool:
 
 def _check_file(path: Path, group: str, text_keys: Collection[str]) -> tuple[list[str], dict[str, str]]:
     """Returns the names of the configs that its defaults list brings in, and the `_name` that it gives each group."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        root = yaml.compose(text, yaml.SafeLoader)
-        values = yaml.safe_load(text)
-    except (OSError, UnicodeError, yaml.YAMLError):
-        return [], {}  # Hydra meets the same error, and that is explained
+    text, root, values = _read(path)
     if not isinstance(values, dict):
         return [], {}
     is_global = not group or "@package _global_" in text
@@ -92,6 +89,30 @@ def _check_file(path: Path, group: str, text_keys: Collection[str]) -> tuple[lis
         if key in NAME_KEYS:
             named[NAME_KEYS[key]] = node.value
     return list(_included(values.get("defaults"), group)), named
+
+
+def _read(path: Path) -> tuple[str, Any, Any]:
+    """The file's text, its tree of nodes, and its values."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        check_yaml(text)
+        root = yaml.compose(text, yaml.SafeLoader)
+        values = yaml.safe_load(text)
+        if isinstance(values, dict):
+            OmegaConf.create(text)  # which is stricter, as on a key that stands twice
+    except UnicodeError as error:
+        raise ConfigError(f"The config file {path} is not UTF-8 ({error}). Save it as UTF-8.") from None
+    except Exception as error:  # YAML and OmegaConf fail in a dozen ways
+        raise ConfigError(f"The config file {path} is not valid: {describe_yaml_error(error)}.") from None
+    if not isinstance(values, dict | None):
+        raise ConfigError(f"The config file {path} must have lines of the form `key: value`.")
+    return text, root, values
+
+
+def describe_yaml_error(error: Exception) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"line {error.problem_mark.line + 1}: {' '.join(filter(None, [error.context, error.problem]))}"
+    return describe_failure(error)
 
 
 def _leaves(node: yaml.Node, prefix: str) -> Iterator[tuple[str, yaml.ScalarNode]]:

@@ -19,7 +19,7 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> byte
     """
     text = bytearray()
     try:
-        for file in list_files(Path(path).expanduser()):
+        for file in list_files(Path(os.path.expanduser(path))):
             _append_file(text, file, encoding or "utf-8")
     except LookupError:
         raise ConfigError(f"Unknown task.encoding {encoding!r}. Give a Python codec, such as cp1252.") from None

@@ -47,7 +47,9 @@ class TokenSamples(Dataset[torch.Tensor]):
 
     def __init__(self, path: str, context: int, vocab_size: int, dtype: str | None) -> None:
         try:
-            self._files = [_open(file, vocab_size, dtype) for file in list_files(Path(path).expanduser().absolute())]
+            self._files = [
+                _open(file, vocab_size, dtype) for file in list_files(Path(os.path.expanduser(path)).absolute())
+            ]
         except OSError as error:
             raise ConfigError(
                 f"Cannot read the token file {os.path.abspath(error.filename or path)}: {error.strerror}."
