@@ -178,6 +178,20 @@ def test_damaged_runs_do_not_stop_the_report(sweep):
     assert "#4 (run 3) not compared" in text
 
 
+@pytest.mark.parametrize("text", ["[1]", "[" * 100_000, "9" * 400], ids=["list", "deep", "long"])
+def test_absurd_records_do_not_stop_the_report(sweep, text):
+    sweep.add("precision=fp32")
+    summary = f'{{"status": "finished", "bytes_per_param": 1, "valid_loss": {text}}}'
+    (sweep.add("precision=bf16") / "summary.json").write_text(summary)
+    run = sweep.add("precision=fp16")
+    (run / "metrics.jsonl").write_text(f'{{"step": {text}}}\n')
+    for name in "config", "overrides":
+        (run / ".hydra" / f"{name}.yaml").write_text(text)
+    report = sweep.report()
+    assert sweep.column("status") == ["finished", "unreadable", "finished"]
+    assert "#3 (run 2) not compared" in report and "#3 (run 2) damaged" in report
+
+
 def test_bad_requests_name_their_cause(sweep, tmp_path, capsys):
     refused = sweep.add([], status="refused")
     (tmp_path / "empty").mkdir()
