@@ -92,6 +92,8 @@ class Checkpoint:
         for name, section in self.contents.items():
             if name in _SECTIONS and not isinstance(section, list if name == "other_ranks" else dict):
                 raise ConfigError(f"{self.path} is damaged (its section {name} is a {type(section).__name__}).")
+        if sharded and not torch.distributed.is_available():
+            raise ConfigError(f"{self.path} is sharded, and this build of torch lacks torch.distributed to read it.")
         if sharded:
             from halfstep.training.checkpoint.shards import ShardReader
 

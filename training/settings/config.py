@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
+import torch
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -91,6 +92,8 @@ class CheckpointConfig:
 
     def __post_init__(self) -> None:
         check_ranges("checkpoint", self)
+        if self.sharded and not torch.distributed.is_available():
+            raise ConfigError("checkpoint.sharded=true needs torch.distributed, which this build of torch lacks.")
 
 
 @dataclass
