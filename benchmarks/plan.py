@@ -64,7 +64,7 @@ def main() -> None:
     build, loss = MODELS[arguments.model]
     model = halfstep.cast_model(build(), keep_low_bits=False).to(arguments.device)
     plans = [halfstep.plan_memory(model, loss, memory="1TB", reserve=0, accumulate=many) for many in (False, True)]
-    single, accumulated = ([row for row in plan if "offload" not in row.options] for plan in plans)
+    single, accumulated = ([row for row in plan if not row.host_bytes] for plan in plans)
     print(f"{'setting':<32}{'planned MB':>12}{'measured MB':>13}{'error':>8}")
     for row, batches in (single[0], 1), (accumulated[-1], 2), (single[-1], 1):
         run = functools.partial(train, model, loss, row.options, batches)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,15 +14,24 @@ from torch import nn
 from halfstep.errors import ConfigError
 from halfstep.integrations.casting import cast_model
 from halfstep.integrations.planning import tracing
-from halfstep.integrations.planning.peaks import parts_at_peak
+from halfstep.integrations.planning.peaks import Layout, resident_parts, streamed_host_bytes, streamed_parts
 from halfstep.integrations.planning.settings import Setting, settings_for
 from halfstep.integrations.planning.sizes import format_size, parse_size
 from halfstep.integrations.planning.tracing import Loss, Stretch
 from halfstep.integrations.wrappers import plain_model
+from halfstep.ops.offload.host_memory import total_host_bytes
 from halfstep.ops.tensors.sharding import is_sharded
 
 RESERVE = "1GB"
 _MORE_RANKS = [2**power for power in range(1, 11)]
+_ADVICE = {
+    "weights": "Streaming them from the host would free that.",
+    "state": "Narrower moments need less, and offloading moves it to the host.",
+    "gradients": "Freeze the output layer, or let backward free each gradient.",
+    "activations": "Checkpoint them, or take a smaller batch.",
+    "logits": "A chunked loss, such as TRL's, needs a small share of that.",
+    "gathered": "Those are the embeddings, the output layer and the layers in use, which no setting makes smaller.",
+}
 
 
 @dataclass(frozen=True)
@@ -34,10 +44,11 @@ class PlannedSetting:
     fits: bool
     gives_up: str
     parts: dict[str, int]  #: What `device_bytes` is made of.
+    stream_weights: bool = False  #: Whether the model must go through `halfstep.stream_weights`.
 
 
 class MemoryPlan(list[PlannedSetting]):
-    """The settings from the most exact down, and then those that offload. Print it for a table."""
+    """The settings from the most exact down, then those that offload, then those that stream. It prints as a table."""
 
     def __init__(self, rows: Iterable[PlannedSetting], notes: Sequence[str] = ()) -> None:
         super().__init__(rows)
@@ -48,17 +59,35 @@ class MemoryPlan(list[PlannedSetting]):
         """The first that fits."""
         return next((row for row in self if row.fits), None)
 
+    @property
+    def closest(self) -> PlannedSetting:
+        """The first that fits, or else the one that needs the least on the GPU."""
+        return self.best or min(self, key=lambda row: (row.device_bytes, row.host_bytes))
+
+    def breakdown(self, advice: Mapping[str, str] | None = None) -> str:
+        """Says what the closest setting's memory is made of, and how to shrink the largest part."""
+        row = self.closest
+        parts = {name: size for name, size in row.parts.items() if size > row.device_bytes / 1e6}
+        listed = ", ".join(f"{name} {format_size(size)}" for name, size in parts.items())
+        largest = max(_ADVICE, key=lambda name: parts.get(name, 0))
+        title = "The first that fits" if self.best else "The least on the GPU"
+        return f"{title}: {listed}.\nThe largest part is {largest!r}. {({**_ADVICE, **(advice or {})})[largest]}"
+
     def __str__(self) -> str:
+        return "\n".join([self.table(), "", self.breakdown(), *self.notes])
+
+    def table(self) -> str:
         names = dict.fromkeys(name for row in sorted(self, key=lambda row: -len(row.options)) for name in row.options)
         columns = [_column(name, [str(row.options.get(name, "-")) for row in self]) for name in names]
+        if any(row.stream_weights for row in self):
+            columns.append(_column("stream_weights", ["True" if row.stream_weights else "-" for row in self]))
         columns += [
             _column("GPU", [format_size(row.device_bytes) for row in self], ">"),
             _column("host", [format_size(row.host_bytes) if row.host_bytes else "-" for row in self], ">"),
             _column("fits", ["yes" if row.fits else "no" for row in self]),
             _column("the price", [row.gives_up for row in self]),
         ]
-        table = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
-        return "\n".join([*table, *([""] if self.notes else []), *self.notes])
+        return "\n".join("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
 
 
 def _column(heading: str, cells: Sequence[str], side: str = "<") -> list[str]:
@@ -86,7 +115,8 @@ def plan_memory(
 
     `memory` is that of one GPU, such as "24GB", by default the current one's. `reserve` is added for CUDA's context.
     `accumulate` says that a step takes several batches, and `ranks` how many GPUs share the model under FSDP2.
-    `host_memory` limits what each of them offloads. `options`, such as `ema_decay`, go to the optimizer in every row.
+    `host_memory` is what each of them may use on the host, by default its share of this machine's. `options`, such
+    as `ema_decay`, go to the optimizer in every row.
     """
     planner = Planner(model, optimizer, accumulate, options, Limits.of(memory, host_memory, reserve))
     stretches, problem = planner.trace(loss)
@@ -94,15 +124,16 @@ def plan_memory(
     if problem:
         warnings.warn(problem, stacklevel=2)
         plan.notes.append(problem)
-    plan.notes += planner.shortfall(stretches, ranks)
+    plan.notes += planner.notes(stretches, ranks)
     return plan
 
 
 @dataclass(frozen=True)
 class Limits:
     device: int
-    host: int | None
+    host: int | None  # for each rank. With None, the ranks share this machine's
     reserve: int
+    machine: float
 
     @staticmethod
     def of(memory: str | int | None, host: str | int | None, reserve: str | int) -> Limits:
@@ -112,10 +143,11 @@ class Limits:
             torch.cuda.get_device_properties().total_memory if memory is None else parse_size(memory, "memory"),
             None if host is None else parse_size(host, "host memory"),
             parse_size(reserve, "reserve"),
+            total_host_bytes(),
         )
 
-    def allow(self, device: int, host: int) -> bool:
-        return device <= self.device and (self.host is None or host <= self.host)
+    def host_for(self, ranks: int) -> float:
+        return self.machine / ranks if self.host is None else self.host
 
 
 class Planner:
@@ -139,6 +171,7 @@ class Planner:
         if not any(param.dtype in (torch.bfloat16, torch.float16) for param in params):
             cast_model(self._model, torch.bfloat16, keep_low_bits=False)
         self._accumulate, self._limits = accumulate, limits
+        self._layout = Layout(self._model)
         self._settings = settings_for(self._model, optimizer, accumulate, options)
 
     def trace(self, loss: Loss | None) -> tuple[list[Stretch], str | None]:
@@ -169,17 +202,31 @@ class Planner:
             for row, least in zip(plan, bare, strict=True)
         )
 
-    def shortfall(self, stretches: Sequence[Stretch], ranks: int) -> list[str]:
+    def notes(self, stretches: Sequence[Stretch], ranks: int) -> list[str]:
+        """What was assumed of the host, and what is missing if nothing fits."""
+        limits = self._limits
+        lines = []
+        if limits.host is None and math.isinf(limits.machine):
+            lines.append("The host's memory was not given, and this system does not tell it, so any amount fits.")
+        elif limits.host is None:
+            shared = f", shared by the {ranks} GPUs" if ranks > 1 else ""
+            lines.append(f"The host's memory is assumed to be this machine's: {format_size(limits.machine)}{shared}.")
+        return lines + self._shortfall(stretches, ranks)
+
+    def _shortfall(self, stretches: Sequence[Stretch], ranks: int) -> list[str]:
         """If nothing fits: by how much, and on how many GPUs something would."""
         plan, limits = self.plan(stretches, ranks), self._limits
         if plan.best:
             return []
-        allowed = [row for row in plan if limits.allow(0, row.host_bytes)]
+        allowed = [row for row in plan if row.host_bytes <= limits.host_for(ranks)]
         if allowed:
-            least, limit, where = min(row.device_bytes for row in allowed), limits.device, "on the GPU"
+            least = min(row.device_bytes for row in allowed)
+            excess = format_size(least - limits.device)
+            lines = [f"Nothing fits. The least is {format_size(least)} on the GPU, {excess} too much."]
         else:
-            least, limit, where = min(row.host_bytes for row in plan), limits.host or 0, "on the host"
-        lines = [f"Nothing fits. The least is {format_size(least)} {where}, {format_size(least - limit)} too much."]
+            lines = ["Nothing fits. Every setting needs more memory on the host."]
+        if hosts := [row.host_bytes for row in plan if row.device_bytes <= limits.device]:
+            lines.append(f"It would fit if each GPU had {math.ceil(min(hosts) / 1e9):,} GB on the host.")
         if count := self.ranks_that_fit(stretches, ranks):
             lines.append(f"It would fit on {count} such GPUs.")
         return lines
@@ -189,8 +236,13 @@ class Planner:
         return next((count for count in _MORE_RANKS if count > ranks and self.plan(stretches, count).best), None)
 
     def _row(self, setting: Setting, stretches: Sequence[Stretch], ranks: int) -> PlannedSetting:
-        parts = parts_at_peak(self._model, setting.use, stretches, self._accumulate, ranks)
+        if setting.streams:
+            parts = streamed_parts(self._layout, stretches, ranks)
+            host = streamed_host_bytes(self._layout, setting.use, ranks)
+        else:
+            parts = resident_parts(self._layout, setting.use, stretches, self._accumulate, ranks)
+            host = setting.use.host // ranks
         parts["reserve"] = self._limits.reserve
-        device, host = sum(parts.values()), setting.use.host // ranks
-        fits = self._limits.allow(device, host)
-        return PlannedSetting(dict(setting.options), device, host, fits, setting.gives_up, parts)
+        device = sum(parts.values())
+        fits = device <= self._limits.device and host <= self._limits.host_for(ranks)
+        return PlannedSetting(dict(setting.options), device, host, fits, setting.gives_up, parts, setting.streams)

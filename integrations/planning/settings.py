@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from halfstep.errors import ConfigError
+from halfstep.integrations.streaming.setup import check_model
+from halfstep.integrations.streaming.units import find_layers
 from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, Muon, build_optimizer
 from halfstep.optimizers.gradients.accounting import MemoryUse
 
@@ -17,7 +19,7 @@ _INT8 = {"moments": "int8", "weights": "split8"}
 _INT4 = {"moments": "int4", "weights": "split8"}
 _FACTORED = {"moments": "int4", "second_moment": "factored", "weights": "split4"}
 _FREED = {"gradients": "release"}  # becomes "int8" where batches are accumulated
-# From the most exact down. Offloading comes last, because it is the only one that costs time.
+# From the most exact down. Offloading comes last, and streaming after it, because only they cost time.
 _LADDER: list[dict[str, Any]] = [
     {},
     {"moments": "fp16"},
@@ -29,6 +31,7 @@ _LADDER: list[dict[str, Any]] = [
     {"offload": True} | _FREED,
     _INT8 | {"offload": True} | _FREED,
 ]
+_STREAMED: list[dict[str, Any]] = [{}, _FREED, _INT8 | _FREED, _FACTORED | _FREED]
 _GIVES_UP = {
     ("moments", "fp16"): "almost nothing",
     ("moments", "int8"): "8-bit moments",
@@ -48,6 +51,7 @@ class Setting(NamedTuple):
     options: dict[str, Any]
     gives_up: str
     use: MemoryUse
+    streams: bool
 
 
 def settings_for(model: nn.Module, optimizer: str, accumulate: bool, fixed: Mapping[str, Any]) -> list[Setting]:
@@ -75,18 +79,28 @@ def settings_for(model: nn.Module, optimizer: str, accumulate: bool, fixed: Mapp
         known.discard("weights")  # the split formats need bf16
 
     settings: list[Setting] = []
-    for rung in _rungs(accumulate):
-        options = {**{name: value for name, value in rung.items() if name in known}, **fixed}
-        if all(options != setting.options for setting in settings) and (use := _accepted(use_of, options)):
-            settings.append(Setting(options, _gives_up(options, accumulate), use))
+    for streams in [False, True] if _can_stream(model) and not fixed.get("offload") else [False]:
+        for rung in _rungs(_STREAMED if streams else _LADDER, accumulate):
+            options = {**{name: value for name, value in rung.items() if name in known}, **fixed}
+            is_new = all((options, streams) != (setting.options, setting.streams) for setting in settings)
+            if is_new and (use := _accepted(use_of, options)):
+                settings.append(Setting(options, _gives_up(options, accumulate, streams), use, streams))
     return settings
 
 
-def _rungs(accumulate: bool) -> Iterator[dict[str, Any]]:
+def _rungs(ladder: list[dict[str, Any]], accumulate: bool) -> Iterator[dict[str, Any]]:
     if accumulate:
         yield {"gradients": "fp32"}
-    for rung in _LADDER:
+    for rung in ladder:
         yield rung | {"gradients": "int8"} if accumulate and "gradients" in rung else rung
+
+
+def _can_stream(model: nn.Module) -> bool:
+    try:
+        check_model(model, find_layers(model))
+    except ConfigError:
+        return False
+    return True
 
 
 def _accepted(use_of: Callable[[Mapping[str, Any]], MemoryUse], options: Mapping[str, Any]) -> MemoryUse | None:
@@ -97,8 +111,10 @@ def _accepted(use_of: Callable[[Mapping[str, Any]], MemoryUse], options: Mapping
         return None
 
 
-def _gives_up(options: Mapping[str, Any], accumulate: bool) -> str:
+def _gives_up(options: Mapping[str, Any], accumulate: bool, streams: bool) -> str:
     costs = [text for (name, value), text in _GIVES_UP.items() if options.get(name) == value]
     if accumulate and options.get("gradients", "native") == "native":
         costs = [*(cost for cost in costs if cost != _GIVES_UP["moments", "fp16"]), "16-bit sums"]
+    if streams:
+        costs.append("slower steps")
     return ", ".join(costs) or "nothing"

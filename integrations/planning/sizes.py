@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from halfstep.errors import ConfigError
 
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b)", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b?|b)", re.IGNORECASE)
 _SMALLEST_BARE_NUMBER = 10_000  # less is surely meant as gigabytes
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,8 +25,10 @@ class RealParameterError(ConfigError):
 class Stretch(NamedTuple):
     """The time until the next parameter's gradient is complete."""
 
-    peak: int  # of everything but the weights and the earlier gradients
-    last: int  # what of that is left at the end, with the gradient
+    activations: int  # at the peak, as are the next two
+    logits: int
+    gradients_at_peak: int  # without those of earlier stretches
+    last: int  # what of all three is left at the end, with the gradient
     gradient: int
 
 
@@ -45,7 +48,7 @@ def without_activations(model: nn.Module) -> list[Stretch]:
     uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False) if param.requires_grad)
     early = sum(param.nbytes for param, count in uses.items() if count > 1)
     return [
-        Stretch(early + param.nbytes * min(count, 2), early + param.nbytes, param.nbytes)
+        Stretch(0, 0, early + param.nbytes * min(count, 2), early + param.nbytes, param.nbytes)
         for param, count in reversed(uses.items())
     ]
 
@@ -60,15 +63,18 @@ def trace(model: nn.Module, loss: Loss, device: torch.device) -> list[Stretch]:
 
 
 class _Recorder(torch_compat.TorchDispatchMode):
-    """Shows each result to torch's tracker. As a mode itself, that takes minutes over a large model's modules."""
+    """Counts each result's storage until it is freed. It knows logits and the output layer's gradient by shape."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__()
         self._device = device
         self.stretches: list[Stretch] = []
-        self._tracker = torch_compat.memory_tracker_class()()
-        self._tracker.track_external(*model.parameters(), *model.buffers())
-        self._weights, self._peak = self._total(), 0
+        self._known = {tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers())}
+        self._counted: set[int] = set()
+        self._live = Counter[str]()
+        self._peak = Counter[str]()
+        head = getattr(model, "get_output_embeddings", lambda: None)()
+        self._head = head.weight.shape if isinstance(head, nn.Linear) else None
         for param in model.parameters():
             if param.requires_grad:
                 param.register_post_accumulate_grad_hook(self._take_gradient)
@@ -84,24 +90,47 @@ class _Recorder(torch_compat.TorchDispatchMode):
         if kwargs and kwargs.get("device") == torch.device("meta"):
             kwargs = {**kwargs, "device": self._device}
         result = func(*args, **kwargs or {})
-        tensors = [
-            each for each in (result if isinstance(result, (tuple, list)) else [result]) if torch.is_tensor(each)
-        ]
-        if tensors and not func.is_view:
-            self._tracker.track_external(*tensors)
-            self._peak = max(self._peak, self._total() + _workspace(func, args))
+        if not func.is_view:
+            for each in result if isinstance(result, (tuple, list)) else [result]:
+                if torch.is_tensor(each):
+                    self._count(each)
+            self._note_peak(_workspace(func, args))
         return result
 
     def _placed(self, tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=self._device)
 
-    def _total(self) -> int:
-        return sum(device["Total"] for device in self._tracker.get_tracker_snapshot().values())
+    def _count(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if storage in self._known or id(storage) in self._counted:
+            return
+        kind = "activations"
+        if self._head is not None and tensor.dim() > 1 and tensor.shape[-1] == self._head[0] != self._head[1]:
+            kind = "logits"
+        elif tensor.shape == self._head:
+            kind = "gradients"
+        self._counted.add(id(storage))
+        self._live[kind] += storage.nbytes()
+        weakref.finalize(storage, self._forget, id(storage), kind, storage.nbytes())
+
+    def _forget(self, key: int, kind: str, size: int) -> None:
+        self._counted.remove(key)
+        self._live[kind] -= size
+
+    def _note_peak(self, workspace: int) -> None:
+        if self._live.total() + workspace > self._peak.total():
+            self._peak = self._live + Counter(activations=workspace)
 
     def _take_gradient(self, param: Tensor) -> None:
-        now = self._total()
-        self.stretches.append(Stretch(max(self._peak, now) - self._weights, now - self._weights, param.nbytes))
-        param.grad, self._peak = None, 0
+        self._note_peak(0)
+        logits = self._peak["logits"]
+        gradients = self._peak["gradients"]
+        if not logits:  # away from the loss, the peak comes as this gradient is made
+            gradients = max(gradients, param.nbytes)
+        activations = self._peak.total() - logits - gradients
+        self.stretches.append(Stretch(activations, logits, gradients, self._live.total(), param.nbytes))
+        self._peak = Counter()
+        param.grad = None
 
 
 def _workspace(operator: Any, arguments: Any) -> int:

@@ -59,8 +59,8 @@ def stream_layers(model: nn.Module, layers: list[nn.Module], reduce_dtype: torch
 
     from halfstep.integrations.streaming.group import gpu_mesh
 
+    check_model(model, layers)
     layers = separable(model, layers)
-    _check_model(model, layers)
     _refuse_earlier_optimizer(model)
     units = units_of(model, layers)
     mesh = gpu_mesh()
@@ -85,8 +85,9 @@ def stream_layers(model: nn.Module, layers: list[nn.Module], reduce_dtype: torch
     vars(model)[_MARK] = True
 
 
-def _check_model(model: nn.Module, layers: list[nn.Module]) -> None:
-    if not layers:
+def check_model(model: nn.Module, layers: list[nn.Module]) -> None:
+    """Raises ConfigError if these layers of the model cannot be streamed."""
+    if not separable(model, layers):
         raise ConfigError(
             f"Found no layers to stream in this {type(model).__name__}. Name modules that share no weight with the "
             "rest of the model, as in layers='blocks.*'."
@@ -103,6 +104,7 @@ def _check_model(model: nn.Module, layers: list[nn.Module]) -> None:
         else:
             continue
         raise ConfigError(f"Cannot stream the weights: {name} {problem}.")
+    units_of(model, layers)  # which refuses a module of two dtypes
 
 
 def _refuse_earlier_optimizer(model: nn.Module) -> None:

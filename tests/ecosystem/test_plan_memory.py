@@ -1,8 +1,10 @@
 """plan_memory, against what torch's allocator hands out in real training steps."""
 
 import copy
+import functools
 import gc
 import itertools
+import math
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import halfstep
+from halfstep.integrations.planning import plan as planning
+from halfstep.integrations.planning.chunked_loss import chunked_loss
 from halfstep.integrations.planning.sizes import parse_size
 
 
@@ -41,7 +45,7 @@ def plan_of(model=None, loss=loss_on(8), **keywords):  # noqa: B008
 
 
 def on_device(plan):
-    return [row for row in plan if "offload" not in row.options]
+    return [row for row in plan if not row.host_bytes]
 
 
 def allocated_peak(model, loss, options, batches):
@@ -118,7 +122,7 @@ def test_inputs_may_be_on_the_meta_device_too():
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_weight_that_a_hook_computes_is_no_obstacle():
     plan = plan_of(nn.utils.weight_norm(nn.Linear(64, 64)), lambda model: model(torch.zeros(64).bfloat16()).sum())
-    assert not plan.notes and plan[0].parts["weights"] == 2 * 66 * 64
+    assert "not counted" not in str(plan) and plan[0].parts["weights"] == 2 * 66 * 64
 
 
 def test_a_loss_that_reaches_past_its_argument_is_refused():
@@ -196,16 +200,44 @@ def test_a_model_that_needs_real_values_is_planned_without_activations():
 def test_if_nothing_fits_it_says_by_how_much_and_what_would():
     with torch.device("meta"):
         model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(200)))
-    plan = plan_of(model, lambda model: model(torch.zeros(1, 4096).bfloat16()).sum(), memory="4GB")
-    excess = (min(row.device_bytes for row in plan) - 4e9) / 1e9
+    plan = plan_of(
+        model, lambda model: model(torch.zeros(1, 4096).bfloat16()).sum(), memory="4GB", host_memory="10.4GB"
+    )
+    excess = (min(row.device_bytes for row in plan if not row.stream_weights) - 4e9) / 1e9
     assert plan.best is None and f"{excess:.1f} GB too much" in str(plan) and "It would fit on 2 such GPUs" in str(plan)
+    assert f"if each GPU had {math.ceil(plan[-1].host_bytes / 1e9)} GB on the host" in str(plan)
+
+
+def test_the_host_is_this_machine_unless_it_is_given_and_its_gpus_share_it(monkeypatch):
+    need = plan_of()[-1].host_bytes
+    monkeypatch.setattr(planning, "total_host_bytes", lambda: need)
+    plan = plan_of()
+    assert plan[-1].fits and not plan[-2].fits and "assumed to be this machine's" in str(plan)
+    assert not plan_of(ranks=2)[-2].fits
+    assert "assumed" not in str(plan_of(host_memory="1GB"))
+
+
+@pytest.mark.integration
+def test_the_chunked_loss_takes_the_memory_of_trls():
+    kernels = pytest.importorskip("trl.kernels.chunked_logprob")
+
+    def trls(hidden, weight):
+        targets = torch.zeros(len(hidden), dtype=torch.long)
+        return kernels.ChunkedLogProbFunction.apply(hidden.clone(), weight, None, targets, 1.0, 32768)[0].sum()
+
+    def peak(loss, tokens):
+        hidden = functools.partial(torch.zeros, tokens, 4096, dtype=torch.bfloat16, requires_grad=True)
+        return plan_of(nn.Linear(4096, 151936, False, "meta"), lambda m: loss(hidden(), m.weight))[-1].device_bytes
+
+    for tokens in 1024, 8192:
+        assert peak(chunked_loss, tokens) == pytest.approx(peak(trls, tokens), rel=0.03)
 
 
 def test_sizes_as_people_type_them():
     sizes = {"24GB": 24e9, "24g": 24e9, " 24 gb ": 24e9, "24 GiB": 24 << 30, "24Gi": 24 << 30, "24564MiB": 24564 << 20}
     for text, size in {**sizes, "24\u00a0GB": 24e9, ".5T": 5e11, 24_000_000_000: 24e9}.items():
         assert parse_size(text, "memory") == size
-    for bad in "24", 24, "24,5GB", "-1GB", "GB", "", "24 GBs", float("nan"), True:
+    for bad in "24", 24, "24,5GB", "-1GB", "GB", "", "24 GBs", float("nan"), True, "9" * 400 + "GB":
         with pytest.raises(halfstep.ConfigError, match="with a unit"):
             parse_size(bad, "memory")
 
