@@ -18,6 +18,7 @@ from halfstep.integrations.saving.pretrained import can_stream
 from halfstep.integrations.saving.saved_weights import saved_weight
 from halfstep.integrations.saving.trainer_checkpoint import OUTSIDE_FILE, write_parameter_names
 from halfstep.integrations.saving.widening import reshard
+from halfstep.integrations.streaming import is_streamed
 from halfstep.integrations.wrappers import plain_model, unwrap_optimizer
 from halfstep.ops.tensors.sharding import is_sharded
 from halfstep.optimizers.common.parameters import parameters_of
@@ -74,11 +75,12 @@ class CompleteCheckpoints(Trainer):
 class ResumesOnHost(Trainer):
     """Under DDP the Trainer would load all offloaded state onto each GPU. This goes behind any subclass's own way."""
 
+    model: nn.Module
     optimizer: Any
     lr_scheduler: Any
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        offloads = any(group.get("offload") for group in self.optimizer.param_groups)
+        offloads = is_streamed(self.model) or any(group.get("offload") for group in self.optimizer.param_groups)
         files = [Path(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)] if checkpoint else []
         if offloads and not self.is_fsdp_enabled and files and all(map(Path.is_file, files)):
             # Mapped, so that the ranks share one copy of the file.

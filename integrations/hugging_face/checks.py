@@ -111,7 +111,7 @@ def check_arguments(trainer: Any, setup: Setup, cast: Cast) -> None:
         )
     if trainer.is_deepspeed_enabled:
         raise ConfigError(f"DeepSpeed keeps its own master weights and clips by itself. {_use_fsdp2(args)}")
-    if setup.frees_gradients and uses_ddp(trainer):
+    if setup.frees_gradients and uses_ddp(trainer) and not setup.stream_weights:
         raise ConfigError(f"{mode} frees each gradient before DDP can average it. {_use_fsdp2(args)}")
     if trainer.is_fsdp_enabled and getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
         raise ConfigError("The first FSDP hides its shards from the optimizer. Set fsdp_config={'version': 2}.")

@@ -27,6 +27,7 @@ class Setup:
     keep_fp32: tuple[str, ...]
     averaged: bool
     save_full_precision: bool
+    stream_weights: bool
 
     @property
     def optimizer_class(self) -> type[FusedOptimizer]:

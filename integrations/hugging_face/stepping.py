@@ -153,7 +153,7 @@ def _accelerate_adapted(trainer: Any) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(temporarily(accelerator, "prepare_optimizer", prepare_in_place))
-        if trainer.is_fsdp_enabled and _usual_mode(trainer) != "native":
+        if trainer.halfstep_setup.stream_weights or (trainer.is_fsdp_enabled and _usual_mode(trainer) != "native"):
             # Or FSDP2 would accumulate whole gradients on every rank by itself.
             settings = {**accelerator.gradient_state.plugin_kwargs, "sync_each_batch": True}
             stack.enter_context(temporarily(accelerator.gradient_state, "plugin_kwargs", settings))

@@ -29,7 +29,7 @@ _TRAINER_MODULE = "transformers.trainer"
 _LONGEST_SETTING = 2000  # characters
 _LONGEST_MESSAGE = 600
 #: The arguments of `use_halfstep` that it does not hand to the optimizer.
-OWN_KEYS = ("optimizer", "dtype", "keep_fp32", "groups", "averaged", "save_full_precision")
+OWN_KEYS = ("optimizer", "dtype", "keep_fp32", "groups", "averaged", "save_full_precision", "stream_weights")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,6 +1,7 @@
 """`stream_weights` trains as resident weights do, runs clean under the race check, and saves in every way."""
 
 import copy
+import gc
 import io
 
 import pytest
@@ -154,6 +155,7 @@ def test_fp32_modules_of_a_16_bit_model_are_streamed_too():
 
 
 def test_the_gpu_holds_two_layers_and_the_host_pins_no_more_than_the_weights():
+    gc.collect()
     before, pinned = torch.cuda.memory_allocated(), virtual_gpu.pinned_bytes()
     model, optimizer = job(True, Model(depth=12, reentrant=False), gradients="release")
     assert virtual_gpu.pinned_bytes() - pinned == sum(local_part(param).nbytes for param in model.parameters())

@@ -73,6 +73,7 @@ def install(architectures):
     _replace_for_cuda(torch.Tensor, "to_sparse", _refuse("sparse tensors"))
     _share_the_cpu_generator()
     _provide_storages()
+    torch.library.impl("aten::addmm.dtype_out", "CUDA", _wide_addmm)
 
 
 def _share_the_cpu_generator():
@@ -101,6 +102,11 @@ def _provide_storages():
     _replace_for_cuda(torch.UntypedStorage, "cpu", lambda storage: as_tensor(storage).cpu().untyped_storage())
     _replace_for_cuda(torch.UntypedStorage, "resize_", resize)
     torch.serialization.register_package(0, _do_nothing, restore)
+
+
+def _wide_addmm(tensor, left, right, out_dtype, *, beta=1, alpha=1, out):
+    """TRL's loss uses it, and it has no CPU kernel."""
+    return out.copy_(torch.addmm(tensor.to(out_dtype), left.to(out_dtype), right.to(out_dtype), beta=beta, alpha=alpha))
 
 
 def _replace_for_cuda(cls, name, replacement):
