@@ -40,10 +40,10 @@ class Moment:
 class Factoring:
     """Keeps a matrix's running mean of the squared gradient by rows and columns.
 
-    The step then advances that `moment` itself, to (1 - rate) v + rate (g^2 + floor), with the two numbers from
-    `averaging(h, step)` and from the C++ method of that name. In its place the rule is handed the new root, and
-    `h.factored` or `kFactored` is true. Only large matrices are factored, unless `everywhere` asks for the last two
-    dimensions of every tensor that has two.
+    Under `second_moment="factored"`, the step advances that `moment` itself, to (1 - rate) v + rate (g^2 + floor), with
+    the two numbers from `averaging(h, step)`. In its place the rule is handed the new root, and `h.factored` is true.
+    Only large matrices are factored. `everywhere` factors the last two dimensions of every tensor that has two,
+    whatever `second_moment` says.
 
     One loud row or element shrinks every other element's estimate. So the square of the root that the rule is handed
     is at least `min_line_share` times the lesser of its row's mean and its column's.
@@ -73,24 +73,24 @@ class RowState:
 
 @dataclass(frozen=True)
 class Rule:
-    """An element-wise update, written in torch ops and, for the kernels, in C++.
+    """An element-wise update, written in torch ops. Its CPU and CUDA kernels are traced from those.
 
     `delta(h, step, weight, grad, moments)` replaces the items of the list `moments` and returns the change of the
     weight. `h` has `lr` and the `hyperparameters`, read from the parameter group; `beta1` to `beta3` come from
     `betas`. `step` counts from 1.
 
-    `source` defines the struct `cpp_type`, with a constructor from `(const Hyper& h, i64 step)` and the method
-    `Real delta(Real weight, Real grad, Real* moments) const`. Without it the rule runs on the portable backend.
+    To tune the kernels by hand, give a `source` that defines the struct `cpp_type`, with a constructor from
+    `(const Hyper& h, i64 step)` and the method `Real delta(Real weight, Real grad, Real* moments) const`.
+    `halfstep-check --print-source` prints one to start from.
 
-    With `layer_factor(h, weight_norm, delta_norm)`, and the C++ method of that name on the two norms, each
-    tensor's change is multiplied by the result.
+    With `layer_factor(h, weight_norm, delta_norm)`, each tensor's change is multiplied by the result.
 
     Without `needs_count`, the rule asks only whether a step is the first. Its moments may then be loaded without a
     step count, as torch's SGD saves them, and if they are missing, the count starts again. Without
     `needs_lr`, it ignores `lr`, which may then be None.
 
     With `direction`, which takes the arguments of `delta`, a first pass finds the root mean squares of each weight
-    and of that direction. `delta` gets them as `h.weight_rms` and `h.direction_rms`, and the struct in `adapt`.
+    and of that direction. `delta` gets them as `h.weight_rms` and `h.direction_rms`.
     Without `needs_weight_rms`, the rule ignores the first of them, and that pass need not read the weights.
 
     `ratio_betas` names the hyperparameters by which a relative moment and its divisor decay, if both are running
