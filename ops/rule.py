@@ -54,6 +54,10 @@ class Factoring:
     everywhere: bool = False
     min_line_share: float = field(default=0.5, kw_only=True)
 
+    def __post_init__(self) -> None:
+        if self.everywhere and self.min_line_share:
+            raise ConfigError("Tiny matrices have no room for a floor, so everywhere=True needs min_line_share=0.")
+
 
 def _first_dimension(shape: Sequence[int]) -> Sequence[int]:
     return shape[:1]

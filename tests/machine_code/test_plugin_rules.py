@@ -56,3 +56,15 @@ def test_the_functions_run_as_machine_code(gpu):
     expected = weight + _functions(h, 1.0, weight.double(), grad.double(), moments)
     found = [tensor.cpu().double() for tensor in (param.detach(), optimizer.get_moment(param, "values"))]
     torch.testing.assert_close(found, [expected, *moments], rtol=0, atol=2e-6)
+
+
+def test_normuons_rows_stay_on_the_gpu_while_the_rest_is_offloaded(gpu):
+    options = {"lr": 0.02, "ns_coefficients": "polar_express", "row_beta": 0.9, "cautious_decay": True}
+    param = noise((32, 1024), 0).to(gpu).requires_grad_()
+    optimizer = halfstep.Muon([param], offload=True, matmul_dtype="fp32", backend="fused", **options)
+    reference = Reference("Muon", [param], **options)
+    take_steps(optimizer, [1], reference)
+    optimizer.load_state_dict(optimizer.state_dict())
+    take_steps(optimizer, [2], reference)
+    assert_matches(optimizer, reference)
+    assert optimizer.state[param]["momentum_buffer"].is_cpu and optimizer.state[param]["row_avg_sq"].device == gpu

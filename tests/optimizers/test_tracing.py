@@ -86,6 +86,20 @@ def test_a_rule_that_works_in_place_leaves_the_gradient_and_a_skipped_step_alone
     assert optimizer.last_step.skipped and snapshot(optimizer) == before
 
 
+@pytest.mark.parametrize("backend", ["portable", pytest.param("fused", marks=pytest.mark.integration)])
+def test_a_rule_with_four_moments_keeps_the_contract_in_four_bits(backend):
+    def delta(h, step, weight, grad, moments):
+        moments[3] = moments[3].lerp(grad, 0.5)
+        first_three = moments[:3]
+        change = ADEMAMIX.delta(h, step, weight, grad, first_three)
+        moments[:3] = first_three
+        return change - h.lr * moments[3]
+
+    rule = halfstep.Rule((*ADEMAMIX.moments, halfstep.Moment("recent")), ADEMAMIX.hyperparameters, delta)
+    make = functools.partial(WithRule, rule=rule, numbers={"alpha": 5.0, "warmup": 3.0})
+    halfstep.check_optimizer(make, backend=backend, moments="int4", weights="split4")
+
+
 def test_a_moment_may_take_over_anothers_old_values():
     def delta(h, step, weight, grad, moments):
         moments[0], moments[1] = grad, moments[0]
