@@ -31,8 +31,26 @@ _MATH_FUNCTIONS = {name: _recording(getattr(math, name), name) for name in _NAME
 _MATH = SimpleNamespace(**{**vars(math), **_MATH_FUNCTIONS, "fabs": _recording(math.fabs, "abs")})
 
 
+def _float(number: Any) -> Any:
+    return number.item() if isinstance(number, Value) else float(number)
+
+
+class _Torch:
+    """torch, but able to make a tensor of a `Value`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def tensor(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(data, Value):
+            return call("clone", data).to(*args, **kwargs)
+        return torch.tensor(data, *args, **kwargs)
+
+    as_tensor = tensor
+
+
 class Surroundings:
-    """Makes copies of a rule's functions that see a `math` which takes a `Value`, and notes what else they read."""
+    """Makes copies of a rule's functions whose `math`, `torch` and `float` take a `Value`, and notes what they read."""
 
     def __init__(self) -> None:
         self._readings: dict[Any, tuple[Callable[[], Any], Any]] = {}
@@ -43,6 +61,8 @@ class Surroundings:
         return self._has_mutable or any(read() is not value for read, value in self._readings.values())
 
     def stand_in(self, value: Any) -> Any:
+        if value is torch:
+            return _Torch()
         if value is math:
             return _MATH
         if isinstance(value, BuiltinFunctionType) and value.__self__ is math:
@@ -94,5 +114,5 @@ class _Globals(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._originals:
-            raise KeyError(name)
+            return {"float": _float}[name]  # a KeyError sends Python on to the builtins
         return self._surroundings.note((id(self._originals), name), functools.partial(self._originals.get, name))

@@ -53,7 +53,7 @@ class Value:
         return decisions.get()[choice]
 
     def __float__(self) -> float:
-        raise UnsupportedError("`float()`, or a function that calls it, needs a number that only the step knows")
+        raise UnsupportedError("this function needs a Python number, which only the step knows")
 
     def __int__(self) -> int:
         raise UnsupportedError("`int()` needs a number that only the step knows")
@@ -63,6 +63,14 @@ class Value:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise UnsupportedError("assigning to an index is not an element-wise operation; use torch.where")
+
+    def item(self) -> Value:
+        if self.node.level == Level.ELEMENT:
+            raise UnsupportedError("`item()` or `float()` of a tensor is not an element-wise operation")
+        return Value(self.node)
+
+    def new_tensor(self, data: Any) -> Value:
+        return Value(node_of(data))
 
     def where(self, condition: Any, other: Any) -> Value:
         return call("where", condition, self, other)
@@ -88,6 +96,8 @@ def node_of(value: Any) -> Node:
     if isinstance(value, numbers.Real):
         return graph.constant(float(value))
     if isinstance(value, torch.Tensor):
+        if value.dim() == 0 and value.is_cpu:  # as in torch.maximum(x, torch.tensor(0.0))
+            return graph.constant(float(value))
         raise UnsupportedError("a kernel cannot read a tensor that is not among the rule's arguments")
     raise UnsupportedError(f"{value!r} is neither a number nor a tensor")
 

@@ -17,14 +17,14 @@ from halfstep.ops.runtimes import sources
 from halfstep.ops.tracing.rules import source_of
 from reference import noise, snapshot, take_steps
 
-OUTSIDE = torch.ones(())
+OUTSIDE = torch.ones(131)
 UNTRACEABLE = [
     (lambda h, step, weight, grad, moments: grad - grad.mean(), "`mean` is not among"),
     (lambda h, step, weight, grad, moments: torch.sin(grad), "`sin` is not among"),
     (lambda h, step, weight, grad, moments: grad / grad.max(), "`max` with these arguments"),
     (lambda h, step, weight, grad, moments: grad.div(2, rounding_mode="floor"), "`div` with rounding_mode"),
     (lambda h, step, weight, grad, moments: grad if grad > 0 else weight, "use torch.where"),
-    (lambda h, step, weight, grad, moments: grad * float(step), "`float()`"),
+    (lambda h, step, weight, grad, moments: grad * float(grad), "`float()`"),
     (lambda h, step, weight, grad, moments: grad * (step % 2), "`remainder`"),
     (lambda h, step, weight, grad, moments: grad[0], "indexing"),
     (lambda h, step, weight, grad, moments: grad.to(torch.bfloat16), "`to(torch.bfloat16)`"),
@@ -44,6 +44,26 @@ def test_the_message_names_the_file_the_line_and_the_operation(delta, problem):
     place = f"{__file__}, line {inspect.getsourcelines(delta)[1]}"
     with pytest.raises(halfstep.KernelError, match=f"{re.escape(place)}.*{re.escape(problem)}"):
         take_steps(WithRule(params(), halfstep.Rule((), (), delta), backend="fused"), [1])
+
+
+SPELLINGS = [
+    (lambda h, t, x: torch.add(x, x, alpha=h.eps), lambda h, t, x: x + h.eps * x),
+    (lambda h, t, x: torch.addcmul(x, x, x, value=h.eps), lambda h, t, x: x + h.eps * x * x),
+    (lambda h, t, x: torch.clamp(x, -h.eps, h.eps), lambda h, t, x: x.clamp_min(-h.eps).clamp_max(h.eps)),
+    (lambda h, t, x: torch.max(x, torch.tensor(0.5)), lambda h, t, x: x.maximum(torch.full_like(x, 0.5))),
+    (lambda h, t, x: x * torch.tensor(h.eps, device=x.device).log(), lambda h, t, x: x * math.log(h.eps)),
+    (lambda h, t, x: x * h.eps ** float(t), lambda h, t, x: x * torch.pow(h.eps, t.item())),
+    (lambda h, t, x: x * (2 if t > 3 else h.eps), lambda h, t, x: x * torch.where(t > 3, 2, h.eps)),
+    (lambda h, t, x: torch.tensor(2.0) * torch.neg(x, out=x.clone()), lambda h, t, x: 2 * -x),
+]
+
+
+@pytest.mark.parametrize("formulas", SPELLINGS)
+def test_each_spelling_of_a_formula_gives_the_same_source(formulas):
+    def source(formula):
+        return source_of(halfstep.Rule((), ("eps",), lambda h, step, weight, grad, moments: formula(h, step, grad)))
+
+    assert source(formulas[0]) == source(formulas[1])
 
 
 def test_auto_warns_and_runs_such_a_rule_in_torch_ops(monkeypatch):
