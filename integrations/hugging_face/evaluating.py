@@ -12,6 +12,7 @@ from halfstep.integrations.casting import Cast
 from halfstep.integrations.hugging_face import checks
 from halfstep.integrations.temporary import temporarily
 from halfstep.integrations.wrappers import unwrap_optimizer
+from halfstep.ops.tensors.sharding import is_sharded
 
 
 class Evaluates(Trainer):
@@ -33,7 +34,7 @@ def _without_casting(trainer: Any) -> Iterator[None]:
     if trainer.is_in_train or not checks.skips_full_eval_cast(trainer, trainer.halfstep_setup, Cast({})):
         yield
         return
-    if not (trainer.is_model_parallel or trainer.is_fsdp_enabled):
+    if not (trainer.is_model_parallel or trainer.is_fsdp_enabled or any(map(is_sharded, trainer.model.parameters()))):
         trainer.model.to(args.device)  # the Trainer has left that to the cast
     with temporarily(args, "fp16_full_eval", False), temporarily(args, "bf16_full_eval", False):
         yield

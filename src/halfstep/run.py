@@ -7,7 +7,6 @@ import functools
 import importlib.abc
 import importlib.util
 import os
-import re
 import runpy
 import sys
 import threading
@@ -112,19 +111,32 @@ def _parse_setting(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals and value):
         raise ConfigError(f"--set takes a key and its value, such as moments=int8, not {text!r}.")
-    if len(text) > _LONGEST_SETTING or re.search(r"\d{20}", value):
-        raise ConfigError(f"--set {key} is too long. The limits are {_LONGEST_SETTING} characters and 19 digits.")
+    if len(text) > _LONGEST_SETTING:
+        raise ConfigError(f"--set {key} is too long. The limit is {_LONGEST_SETTING} characters.")
     if value[0] not in "[{" and "*" in value:  # a pattern, which YAML would take for an alias
         return key, value.strip("'\"")
     try:
         if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(value)):
             raise yaml.YAMLError
-        return key, None if value == "None" else yaml.safe_load(value)
+        parsed = None if value == "None" else yaml.safe_load(value)
     except (yaml.YAMLError, ValueError, RecursionError):
         raise ConfigError(
             f"--set {key} cannot read {value!r}. Write a word, a number, a list as ['*.router', '*norm'], "
             "or a table as {'*.bias': {lr: 1e-4}}."
         ) from None
+    _check_value(key, parsed)
+    return key, parsed
+
+
+def _check_value(key: str, value: Any) -> None:
+    if isinstance(value, int) and abs(value) >= 2**63:
+        raise ConfigError(f"--set {key} has a number that is too long. The limit is 2**63.")
+    if isinstance(value, dict):
+        if not all(isinstance(name, str) for name in value):
+            raise ConfigError(f"--set {key} has a table whose keys are not all names.")
+        value = list(value.values())
+    for member in value if isinstance(value, list) else ():
+        _check_value(key, member)
 
 
 def _check_early(options: Mapping[str, Any]) -> None:

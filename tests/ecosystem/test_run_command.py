@@ -85,6 +85,8 @@ def test_the_version(capsys):
         ("optimizer=adamx", "Unknown optimizer"),
         ("ema_decay=high", "must be a number"),
         ("ema_decay=" + "9" * 400, "too long"),
+        ("groups={'*': {lr: 0x" + "f" * 400 + "}}", "too long"),
+        ("groups={'*': {1: 2}}", "not all names"),
         ("groups=" + "[" * 900, "cannot read"),
         ("groups=" + "[" * 10**5, "too long"),
         ("groups={*.bias: {lr: 1}}", "cannot read"),

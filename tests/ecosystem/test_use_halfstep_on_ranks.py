@@ -27,6 +27,8 @@ from ecosystem.trainers import (
     on,
     use,
 )
+from halfstep.ops.tensors.sharding import local_part
+from halfstep.optimizers.gradients.placeholder import Placeholder
 from halfstep.training.checkpoint import export
 
 pytestmark = pytest.mark.integration
@@ -158,9 +160,10 @@ def resumes_saves_and_exports(pretrained, folder, state_dicts, name, options):
 
 
 def with_gradients():
-    """FSDP2's gathered parameters are not in the model between its passes."""
+    """FSDP2's gathered parameters are not in the model between its passes. A placeholder has no storage."""
     tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
-    return {tensor for tensor in tensors if tensor.is_leaf and tensor.grad is not None}
+    leaves = [tensor for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+    return {tensor for tensor in leaves if not isinstance(local_part(tensor.grad), Placeholder)}
 
 
 def no_whole_weight_or_gradient_outlives_sharding(pretrained, folder):
