@@ -95,7 +95,7 @@ class Adafactor(FusedOptimizer):
 
     def last_rate(self, group: Group) -> float:
         """Returns the `a` of the group's first parameter at the last step, for a log. It waits for the device."""
-        param = next(iter(group["params"]), None)
+        param: Any = next(iter(group["params"]), None)
         if "step" not in self.state.get(param, {}):
             return 0.0
         step = whole(self.state[param]["step"]).clamp(min=1)

@@ -70,7 +70,8 @@ class AnyPrecisionAdamW(FusedOptimizer):
             "moments": None,
             "weights": None,
         }
-        super().__init__(params, defaults, moments=moments, weights=weights, **options)
+        options.update(moments=moments, weights=weights)
+        super().__init__(params, defaults, **options)
 
     def rule(self, group: Group) -> Rule:
         return adamw_rule(adam.has_amsgrad(group), False, is_cautious(group))

@@ -99,7 +99,7 @@ def _batches_of(matrices: Tensor, most_elements: int) -> Sequence[Tensor]:
 
 
 def treatment_of(group: Mapping[str, Any]) -> Treatment:
-    values = (group.get(key) for key in Treatment.__dataclass_fields__)
+    values: list[Any] = [group.get(key) for key in Treatment.__dataclass_fields__]
     return _treatment(*(tuple(value) if _is_list(value) else value for value in values))
 
 
