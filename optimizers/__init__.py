@@ -17,7 +17,7 @@ from halfstep.optimizers.registration import (
     register_optimizer,
 )
 from halfstep.optimizers.sgd import SGD
-from halfstep.optimizers.state.footprint import state_bytes
+from halfstep.optimizers.state.entry import state_bytes
 
 __all__ = [
     "LAMB",

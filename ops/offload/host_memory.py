@@ -24,9 +24,11 @@ def available_host_bytes() -> float:
 
 def require_host_memory(size: float) -> None:
     """Raises MemoryError unless these bytes fit with a margin. Linux would kill the process instead of refusing."""
+    if size <= 0:
+        return
     spare = available_host_bytes() - min(total_host_bytes() / 20, _LARGEST_MARGIN)
     if size > spare:
-        raise MemoryError(f"only {max(spare, 0) / 1e9:.2f} GB more are available")
+        raise MemoryError(f"it needs {size / 1e9:.3g} GB more, and only {max(spare, 0) / 1e9:.3g} GB are available")
 
 
 def _meminfo(name: str) -> float:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,18 +36,25 @@ class _Bay:
 
 
 class Staging:
-    """For one optimizer on one GPU. It takes its memory at its first use."""
+    """For the optimizers on one GPU. It takes its memory at its first use."""
 
     def __init__(self, device: torch.device, size: int) -> None:
-        self.device, self.bay_size = device, size // BAYS // ALIGNMENT * ALIGNMENT
+        self.device = device
+        self.bay_size = size // BAYS // ALIGNMENT * ALIGNMENT
+        self._lock = threading.RLock()  # optimizers may step on several threads
         self._bays: list[_Bay] = []
         self._turn = 0
         self._busy = False
 
     def run(self, transfers: Sequence[Transfer], launch: Callable[[int], None]) -> None:
         """Copies in, calls `launch` with the address of the bay, and copies back. The host waits for none of it."""
+        with self._lock:
+            self._run(transfers, launch)
+
+    def _run(self, transfers: Sequence[Transfer], launch: Callable[[int], None]) -> None:
         current = torch.cuda.current_stream(self.device)
-        bay, self._busy = self._next_bay(current), True
+        bay = self._next_bay(current)
+        self._busy = True
         staged = [bay.memory[t.offset : t.offset + t.host.nbytes].view(t.host.dtype) for t in transfers]
         spans = [range(t.host.data_ptr(), t.host.data_ptr() + t.host.nbytes) for t in transfers]
         self._inward.wait_event(bay.emptied)
@@ -75,9 +84,10 @@ class Staging:
 
     def wait(self) -> None:
         """Call before the host reads or writes offloaded state."""
-        if self._busy:
-            self._outward.synchronize()  # which has waited for everything else
-            self._busy = False
+        with self._lock:
+            if self._busy:
+                self._outward.synchronize()  # which has waited for everything else
+                self._busy = False
 
     def _next_bay(self, current: Any) -> _Bay:
         if not self._bays:
@@ -89,6 +99,14 @@ class Staging:
             self._bays = list(map(_Bay, area))
         self._turn += 1
         return self._bays[self._turn % BAYS]
+
+
+_in_use: weakref.WeakValueDictionary[tuple[torch.device, int], Staging] = weakref.WeakValueDictionary()
+
+
+def staging_on(device: torch.device, size: int) -> Staging:
+    """The area that all optimizers share which ask for this size. It is freed with the last of them."""
+    return _in_use.setdefault((device, size), Staging(device, size))
 
 
 def _overlap(some: Sequence[range], others: Sequence[range]) -> bool:

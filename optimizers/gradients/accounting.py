@@ -10,7 +10,6 @@ from halfstep.ops.runtimes.cpu import CpuRuntime
 from halfstep.ops.runtimes.cuda import CudaRuntime
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.gradients.mode import GradientMode
-from halfstep.optimizers.state.placement import offloaded_bytes, offloads
 
 
 class MemoryUse(NamedTuple):
@@ -48,8 +47,8 @@ def memory_use(mode: GradientMode, transform_bytes: int, on_gpu: bool) -> Memory
     for _, param, _, recipe in mode.store.trained():
         local = local_part(param)
         storage = recipe.storage_for(param)
-        offloaded = offloads(param, recipe, on_gpu)
-        moved = offloaded_bytes(param, storage) if offloaded else 0
+        offloaded = recipe.offloads(param, on_gpu)
+        moved = recipe.offloaded_bytes(param) if offloaded else 0
         gradient = mode.bytes_for(param, offloaded)
         elements += local.numel()
         weights += local.nbytes

@@ -24,7 +24,6 @@ from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.gradients.hooks import HookedGradients
 from halfstep.optimizers.gradients.open_step import OpenStep
 from halfstep.optimizers.gradients.planner import Planner, update_stages
-from halfstep.optimizers.state.placement import offloads
 from halfstep.optimizers.state.recipe import can_scale
 from halfstep.optimizers.state.store import Member, StateStore
 from halfstep.torch_compat import zero_all
@@ -62,7 +61,7 @@ class _Adder(Planner):
         slot = self.new_slot(member, [adding_stage(plain_gradient(source.dtype))], source)
         slot.grid = lines, length = _grid(param)
         device = local_part(param).device
-        home = torch.device("cpu") if offloads(param, member.recipe) else device
+        home = torch.device("cpu") if member.is_offloaded else device
         buffer = self.buffer_of(param)
         self.store.state_for(member)
         if _CODES not in buffer:

@@ -98,9 +98,10 @@ class Planner:
 
     def slot_for(self, member: Member, source: Tensor) -> Slot:
         slot = self.new_slot(member, update_stages(member, plain_gradient(source.dtype)), source)
-        if not (slot.then or slot.storage.depends_on_order) and source.stride() == slot.weight.stride():
+        in_any_order = not (slot.then or slot.storage.depends_on_order or member.is_offloaded)
+        if in_any_order and source.stride() == slot.weight.stride():
             slot.order = memory_order(slot.weight)
-        self.store.ready_for_update(member, slot.order)
+        self.store.ready_for_update(member)
         return slot
 
     def new_slot(self, member: Member, stages: Sequence[Stage], *sources: Tensor) -> Slot:

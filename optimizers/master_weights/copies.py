@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from halfstep.errors import ConfigError
 from halfstep.ops.formats.weights import CopiedWeight
 from halfstep.ops.tensors.sharding import is_sharded, local_part
 from halfstep.optimizers.state import low_bits
+from halfstep.optimizers.state.entry import Entry
 
 NARROW = (torch.float16, torch.bfloat16)
 
@@ -30,6 +33,9 @@ class Master:
     lazy: bool = False  # it was made before its parameter had a shape
     listed: bool = False  # whether `optimizer.state` shows it
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_holders"}
+
     @property
     def is_copy(self) -> bool:
         return self.weight is not self.params[0]
@@ -38,8 +44,27 @@ class Master:
     def _positions(self) -> dict[Tensor, int]:
         return {param: position for position, param in enumerate(self.params)}
 
+    @functools.cached_property
+    def _holders(self) -> dict[Tensor, Entry]:
+        return defaultdict(Entry)
+
     def piece_of(self, param: Tensor) -> Tensor:
         return self.pieces[self._positions[param] if self.flat else 0]
+
+    def hold_low_bits(self, param: Tensor) -> None:
+        """Makes this parameter's piece the place of its low bits, for as long as the master lives."""
+        holder = self._holders[param]
+        if not holder:
+            holder[CopiedWeight.key] = self.piece_of(param).detach()
+        low_bits.record_of(param).assign(param, holder)
+
+    @torch.no_grad()
+    def take_low_bits(self, param: Tensor) -> None:
+        """The same, starting from those that a cast or another optimizer has left with the weight."""
+        if param.dtype in NARROW and id(self._holders[param]) not in low_bits.record_of(param).holders:
+            if low_bits.are_kept(param):
+                local_part(self.piece_of(param)).copy_(local_part(low_bits.value_of(param)))
+            self.hold_low_bits(param)
 
     def is_outdated(self) -> bool:
         if self.lazy:
@@ -107,20 +132,6 @@ def _joined(params: list[Tensor]) -> Master:
     weight = torch.cat([param.reshape(-1).float() for param in params])
     pieces = _split(weight.detach(), params)
     return Master(weight.requires_grad_(), params, pieces, flat=True)
-
-
-def lend_low_bits(param: Tensor, piece: Tensor) -> None:
-    """Makes this master the place of the weight's low bits."""
-    low_bits.record_of(param).keep(param, CopiedWeight(param.dtype, torch.float32), piece, None)
-
-
-@torch.no_grad()
-def borrow_low_bits(param: Tensor, piece: Tensor) -> None:
-    """The same, starting from those that a cast or another optimizer has left with the weight."""
-    if param.dtype in NARROW and low_bits.record_of(param).tensor is not piece:
-        if low_bits.are_kept(param):
-            local_part(piece).copy_(local_part(low_bits.value_of(param)))
-        lend_low_bits(param, piece)
 
 
 def current_value(param: Tensor, piece: Tensor, out: Tensor | None = None) -> Tensor:

@@ -28,18 +28,17 @@ from halfstep.optimizers.common.skips import SkipCounter
 from halfstep.optimizers.master_weights.copies import (
     NARROW,
     Master,
-    borrow_low_bits,
     copied_pieces,
     current_value,
-    lend_low_bits,
     make_masters,
     updated_masters,
 )
 from halfstep.optimizers.master_weights.group_options import OptionMirror
 from halfstep.optimizers.master_weights.saved import load_into, state_dict_of
 from halfstep.optimizers.master_weights.state_view import EntryView, StateView
-from halfstep.optimizers.state.footprint import state_bytes
+from halfstep.optimizers.state.entry import state_bytes
 from halfstep.optimizers.state.loading import load_hooks
+from halfstep.optimizers.state.replicas import broadcast_low_bits
 from halfstep.torch_compat import never_compiled, optimizer_hooks
 
 _WIDE = (torch.float32, torch.float64)
@@ -138,6 +137,9 @@ class MasterWeights(Optimizer):
             loss = None if closure is None else closure()
         self._follow_groups()
         self._check_step()
+        if not self._has_stepped:
+            broadcast_low_bits(parameters_of(self.param_groups))
+            self._has_stepped = True
         scale = combined_scale(self, scale)
         checked = scale is not None or bool(self.max_grad_norm)
         if checked:
@@ -167,7 +169,7 @@ class MasterWeights(Optimizer):
         piece = self._piece_of(param)
         if piece is param:
             return param.detach().to(full_dtype(param), copy=True)
-        borrow_low_bits(param, piece)
+        self._master_of[param].take_low_bits(param)
         return current_value(param, piece)
 
     @torch.no_grad()
@@ -177,7 +179,7 @@ class MasterWeights(Optimizer):
         piece = self._piece_of(param)
         param.copy_(piece.copy_(placed_like(value, param)))
         if piece is not param:
-            lend_low_bits(param, piece)
+            self._master_of[param].hold_low_bits(param)
 
     def bytes_per_param(self) -> float:
         """Of weights, gradients, masters and their gradients on this rank, and the inner state that exists so far."""
@@ -202,8 +204,8 @@ class MasterWeights(Optimizer):
             pre_hook(self)
         self._follow_groups()
         self._sync_options()
-        for param, piece in copied_pieces(self._masters):
-            borrow_low_bits(param, piece)
+        for param, _ in copied_pieces(self._masters):
+            self._master_of[param].take_low_bits(param)
         saved = state_dict_of(self)
         for post_hook in optimizer_hooks(self, "state_dict", "post"):
             saved = post_hook(self, saved) or saved
@@ -221,8 +223,8 @@ class MasterWeights(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync_options()
-        for param, piece in copied_pieces(self._masters):
-            borrow_low_bits(param, piece)
+        for param, _ in copied_pieces(self._masters):
+            self._master_of[param].take_low_bits(param)
         kept = ("flat", "max_grad_norm", "last_step", "optimizer", "_masters", "_backend_option", "_norm_ranks")
         return {name: getattr(self, name) for name in ("defaults", "param_groups", *kept)}
 
@@ -233,8 +235,8 @@ class MasterWeights(Optimizer):
             master.reattach()
         self._sync_options()
         self._set_masters(self._masters)
-        for param, piece in copied_pieces(self._masters):
-            lend_low_bits(param, piece)
+        for param, _ in copied_pieces(self._masters):
+            self._master_of[param].hold_low_bits(param)
         if state.get("state"):  # halfstep 0.1 pickled a mirror of the inner state
             self._list_masters()
 
@@ -253,6 +255,8 @@ class MasterWeights(Optimizer):
         self._options = OptionMirror()
         self._members: list[list[Tensor]] = []
         self._skips = SkipCounter()
+        self._has_stepped = False
+        self._template: list[Any] = []
         self._meter = GradientMeter(self._backend_option)
         self._to_masters, self._to_model = TensorCopier(self._backend_option), TensorCopier(self._backend_option)
 
@@ -310,7 +314,7 @@ class MasterWeights(Optimizer):
 
     def _follow_edits(self, masters: list[Master]) -> None:
         for param, piece in copied_pieces(masters):
-            borrow_low_bits(param, piece)
+            self._master_of[param].take_low_bits(param)
             weight, master = local_part(param), local_part(piece)
             current_value(weight, master, out=master)
 
@@ -345,8 +349,8 @@ class MasterWeights(Optimizer):
         if moved:
             self._to_model(list(map(local_part, moved.values())), list(map(local_part, moved)))
             torch.autograd.graph.increment_version(list(moved))
-            for param, piece in moved.items():
-                lend_low_bits(param, piece)
+            for param in moved:
+                self._master_of[param].hold_low_bits(param)
 
     def _list_masters(self) -> None:
         """Shows them in `state`, where torch's distributed checkpoints look for the keys to load."""

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
+from halfstep.ops.tensors.samples import with_samples
 from halfstep.ops.tensors.sharding import placed_like
 from halfstep.optimizers.common.options import Group
-from halfstep.optimizers.master_weights.copies import Master, copied_pieces, lend_low_bits
+from halfstep.optimizers.master_weights.copies import Master
 from halfstep.optimizers.master_weights.state_view import MASTER_KEY
-from halfstep.optimizers.state import templates
+from halfstep.optimizers.state import arrival, low_bits
 from halfstep.optimizers.state.matching import aligned, comparable, names_of
 
 if TYPE_CHECKING:
@@ -42,8 +43,9 @@ def state_dict_of(wrapper: MasterWeights) -> dict[str, Any]:
     for key, master in zip(keys, wrapper._masters, strict=True):
         if master.is_copy:
             state[key] = {**state.get(key, {}), MASTER_KEY: master.weight.detach()}
-    saved = {**inner, "state": state, "param_groups": groups}
-    templates.remember(wrapper, saved, _HEADER_KEY)
+    weights = {key: master.params[0] for key, master in zip(keys, wrapper._masters, strict=True) if not master.flat}
+    saved = {**inner, "state": with_samples(state, weights), "param_groups": groups}
+    wrapper._template = arrival.template_of(saved, _HEADER_KEY)
     return saved
 
 
@@ -57,9 +59,9 @@ def load_into(wrapper: MasterWeights, state_dict: Any) -> None:
         _check_flat_names(headers, wrapper.param_groups)
     state, keys = dict(saved["state"]), _keys(saved)
     entries = [dict(state.pop(key, {})) for key in keys]
-    if templates.was_filled_in(wrapper, state_dict):
+    if arrival.was_filled_in(wrapper._template, state_dict):
         missing = sum(header.stateful for header in headers) - sum(bool(e.keys() - {MASTER_KEY}) for e in entries)
-        templates.report_missing(missing, True, "fill the state dict that torch's get_optimizer_state_dict returns")
+        arrival.report_missing(missing, True, "fill the state dict that torch's get_optimizer_state_dict returns")
 
     # torch would cast a lazy parameter's state to 16 bits, so it goes around the inner optimizer's loading.
     waiting = {master.weight: entry for master, entry in zip(masters, entries, strict=True) if master.lazy and entry}
@@ -70,8 +72,9 @@ def load_into(wrapper: MasterWeights, state_dict: Any) -> None:
     for weight, master in zip(weights, masters, strict=True):
         if weight is not None and master.is_copy:  # without one, the weight keeps the low bits that it has
             master.weight.copy_(placed_like(weight, master.weight))
-            for param, piece in copied_pieces([master]):
-                lend_low_bits(param, piece)
+            for param in master.params:
+                master.hold_low_bits(param)
+                low_bits.record_of(param).version = None  # the model may be loaded after the optimizer
 
 
 def _check_count(state_dict: Any, masters: list[Master]) -> None:

@@ -2,96 +2,90 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from halfstep.ops.formats.moments import TensorKinds
 from halfstep.ops.formats.storage import Storage
+from halfstep.ops.offload.pinned import host_copy, is_on_host_for
+from halfstep.ops.portable.pieces import pieces_of
 from halfstep.ops.tensors import memory
-from halfstep.ops.tensors.layout import is_released, memory_order, overlaps_itself
+from halfstep.ops.tensors.layout import is_released, memory_order, rows_of
 from halfstep.ops.tensors.sharding import as_part_of, is_placed_like, is_sharded, local_part
-
-State = dict[str, Any]
-
-
-class StateError(ValueError):
-    """State that does not fit its parameter. The message continues a sentence that names the parameter."""
+from halfstep.optimizers.state.entry import State
 
 
-def new_state(param: Tensor, storage: Storage, reusable: Mapping[str, Any] | None = None) -> State:
-    """Zeros, or those of the `reusable` tensors that fit, which are then updated in place.
+class Layout(NamedTuple):
+    """How one parameter's state must lie in memory."""
 
-    A master of zero does not round to its weight, so the first step replaces it.
-    """
-    local, whole, reusable = local_part(param), storage.tensors(param.shape), reusable or {}
-    kept = _fitting(reusable, param, storage)
-    order = memory_order(local) if not (storage.depends_on_order or is_sharded(param)) else None
-    # A kernel has one layout for all of a parameter's state. The first tensor that was given decides it.
-    if not _share_a_layout(kept, storage) or kept.keys() != whole.keys():
-        dense = [local_part(t) for t in kept.values() if t.is_contiguous() or memory_order(local_part(t))]
-        order = memory_order(dense[0]) if dense and not storage.contiguous else order
-        kept = {key: t for key, t in kept.items() if _in_order(local_part(t), order).is_contiguous()}
-    step = reusable.get("step")
-    state = {
-        "step": step if _is_buffer(step, (), torch.int64, local.device) else memory.zeros((), torch.int64, local.device)
-    }
-    for key, (shape, dtype) in storage.tensors(local.shape).items():
-        if key not in kept:
-            kept[key] = as_part_of(
-                _zeros(shape, dtype, local.device, order), _model(key, param, storage), whole[key][0]
-            )
-        state[key] = kept[key]
-    return state
+    param: Tensor
+    storage: Storage
+    offloaded: bool
 
+    @property
+    def order(self) -> tuple[int, ...] | None:
+        """In which the tensors' dimensions are contiguous: that of the weight, where a kernel walks it in that."""
+        plain = self.offloaded or self.storage.depends_on_order or is_sharded(self.param)
+        return None if plain else memory_order(self.param)
 
-def fits(state: Mapping[str, Any], param: Tensor, storage: Storage) -> bool:
-    """Whether a kernel may use these tensors as they are."""
-    fitting = _fitting(state, param, storage)
-    complete = len(fitting) == len(storage.tensors(())) and _share_a_layout(fitting, storage)
-    return complete and _is_buffer(state.get("step"), (), torch.int64, local_part(param).device)
+    def usable(self, state: State) -> State:
+        """Those of these tensors that a kernel may use as they are."""
+        kinds = self._kinds(local_part(self.param))
+        return {key: state[key] for key, kind in kinds.items() if self._fits(key, state.get(key), kind)}
 
+    def completed(self, state: State) -> State:
+        """These tensors, and zeros for the others.
 
-def _fitting(state: Mapping[str, Any], param: Tensor, storage: Storage) -> State:
-    local = local_part(param)
-    return {
-        key: state[key]
-        for key, (shape, dtype) in storage.tensors(local.shape).items()
-        if is_placed_like(state.get(key), _model(key, param, storage))
-        and _is_buffer(local_part(state.get(key)), shape, dtype, local.device)
-    }
+        A master of zero does not round to its weight, so the first step replaces it.
+        """
+        whole = self._kinds(self.param)
+        result = {}
+        for key, (shape, dtype) in self._kinds(local_part(self.param)).items():
+            if key in state:
+                result[key] = state[key]
+            else:
+                result[key] = as_part_of(self._zeros(key, shape, dtype), self.sharded_like(key), whole[key][0])
+        return result
 
+    def sharded_like(self, key: str) -> Tensor:
+        return local_part(self.param) if key in ("step", *self.storage.replicated_keys) else self.param
 
-def _model(key: str, param: Tensor, storage: Storage) -> Tensor:
-    """The tensor that this one is sharded like."""
-    return local_part(param) if key in storage.replicated_keys else param
+    def _kinds(self, weight: Tensor) -> TensorKinds:
+        return {"step": ((), torch.int64), **self.storage.tensors(weight.shape)}
 
+    def _is_on_host(self, key: str) -> bool:
+        return self.offloaded and key not in ("step", *self.storage.resident_keys)
 
-def _share_a_layout(tensors: State, storage: Storage) -> bool:
-    parts = list(map(local_part, tensors.values()))
-    return all(map(Tensor.is_contiguous, parts)) or (
-        not storage.contiguous and len(set(map(Tensor.stride, parts))) == 1
-    )
+    def _fits(self, key: str, tensor: Any, kind: object) -> bool:
+        local = local_part(tensor)
+        if not holds_data(local) or (local.shape, local.dtype) != kind or local.is_neg():
+            return False
+        device = local_part(self.param).device
+        in_place = is_on_host_for(local, device) if self._is_on_host(key) else local.device == device
+        walked = local.permute(self.order) if self.order and local.dim() else local
+        return in_place and walked.is_contiguous() and is_placed_like(tensor, self.sharded_like(key))
 
-
-def _is_buffer(tensor: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:
-    if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
-        return False
-    return tensor.layout == torch.strided and not (tensor.is_neg() or overlaps_itself(tensor) or is_released(tensor))
-
-
-def _in_order(tensor: Tensor, order: tuple[int, ...] | None) -> Tensor:
-    return tensor if order is None else tensor.permute(order)
+    @torch.inference_mode(False)  # state outlives the mode it was first needed in
+    def _zeros(self, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        device = local_part(self.param).device
+        if self._is_on_host(key):
+            return host_copy(torch.zeros((), dtype=dtype, device="cpu").expand(shape), device)
+        if not (self.order and shape):
+            return memory.zeros(shape, dtype, device)
+        walked = memory.zeros([shape[dim] for dim in self.order], dtype, device)
+        return walked.movedim(tuple(range(len(shape))), self.order).detach()
 
 
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, order: tuple[int, ...] | None) -> Tensor:
-    """Laid out so that they are contiguous in this order of dimensions."""
-    if order is None:
-        return memory.zeros(shape, dtype, device)
-    with torch.inference_mode(False):
-        return (
-            memory.zeros([shape[dim] for dim in order], dtype, device)
-            .permute(*map(order.index, range(len(order))))
-            .detach()
-        )
+def holds_data(value: Any) -> bool:
+    dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta
+    return dense and not is_released(local_part(value))
+
+
+def row_slices(tensor: Tensor) -> list[Any]:
+    """A few rows at a time, so that no temporary is as large as a parameter."""
+    if tensor.dim() < 2 or not tensor.numel():
+        return [...]
+    pieces = pieces_of(*rows_of(tensor.shape), tensor.device)
+    return [slice(piece.row, piece.row + piece.shape[0]) for piece in pieces if piece.column == 0]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,25 +14,14 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from halfstep.ops.formats.average import with_released_offset
+from halfstep.ops.formats.average import KEY, with_released_offset
 from halfstep.ops.rule import Rule
-from halfstep.optimizers.common.naming import describe_parameter
 from halfstep.optimizers.common.options import Group, clip_norm_of, parse_option
-from halfstep.optimizers.state import foreign, low_bits, released_codes, seeds, templates
-from halfstep.optimizers.state.allocate import State, StateError
-from halfstep.optimizers.state.casts import CastCheck
-from halfstep.optimizers.state.convert import starts_again
-from halfstep.optimizers.state.entry import Entry
+from halfstep.optimizers.state import arrival, convert, low_bits, migrate, seeds
+from halfstep.optimizers.state.allocate import Layout
+from halfstep.optimizers.state.entry import Entry, State, StateError
 from halfstep.optimizers.state.matching import aligned, is_keyed_by_name
-from halfstep.optimizers.state.recipe import Recipe
-from halfstep.optimizers.state.saved import (
-    BOOKKEEPING,
-    UNSAVED_OPTIONS,
-    check_version,
-    extra_entries,
-    holds_whole_average,
-    restored_average,
-)
+from halfstep.optimizers.state.saved import BOOKKEEPING, UNSAVED_OPTIONS
 from halfstep.optimizers.state.store import Member, StateStore
 from halfstep.torch_compat import optimizer_hooks
 
@@ -41,7 +32,7 @@ _FAMILY_OPTIONS = {"betas", "dampening", "ns_steps", "centered", "decay_rate"}
 
 
 @contextmanager
-def load_hooks(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def load_hooks(optimizer: Optimizer, state_dict: State) -> Iterator[State]:
     """Yields the state dict as the users' pre-hooks leave it, and runs their post-hooks if it was loaded."""
     for pre_hook in optimizer_hooks(optimizer, "load_state_dict", "pre"):
         state_dict = pre_hook(optimizer, shallow := dict(state_dict)) or shallow
@@ -51,65 +42,69 @@ def load_hooks(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[dic
 
 
 @torch.no_grad()
-def load(store: StateStore, state_dict: Mapping[str, Any], filled_in: bool = False) -> None:
-    filled_in = filled_in or templates.was_filled_in(store, state_dict)  # type: ignore[arg-type]
+def load(store: StateStore, state_dict: State) -> None:
+    """Checks everything first, and then replaces one parameter's state at a time, so that two never add up."""
     store.refuse_while_averaged()
-    state_dict, rules = aligned(state_dict, store.groups), store.rules
-    check_version(state_dict)
-    pairs = list(zip(state_dict["param_groups"], store.groups, strict=True))
-    groups = [_merged_group(saved, current, rules.defaults, rules.built_options) for saved, current in pairs]
+    saved_groups = aligned(state_dict, store.groups)["param_groups"]
+    groups = [_merged_group(saved, current, store) for saved, current in zip(saved_groups, store.groups, strict=True)]
     clip_norm_of(groups)
-    extras, states = extra_entries(state_dict), _loaded_state(store, state_dict, groups)
-    for saved, current in pairs:
-        _refuse_other_options(saved, current)
-    _report_missing(state_dict, groups, filled_in)
+    extras = _extra_entries(state_dict["state"], saved_groups)
+    filled_in = arrival.was_filled_in(store.template, state_dict)
+    jobs: list[Any] = []  # each parameter's entry, and the rule as it was stored
+    for saved_group, group, current in zip(saved_groups, groups, store.groups, strict=True):
+        entries = [_entry(state_dict["state"].get(key) or {}, saved_group) for key in saved_group["params"]]
+        recipe = store.rules.recipe_for(group)
+        rule = migrate.rule_as_stored(recipe.rule, saved_group)
+        signatures = arrival.saved_signatures(saved_group, group, entries)
+        for param, entry, signature in zip(group["params"], entries, signatures, strict=True):
+            try:
+                if _holds_moments(entry, param, rule):
+                    arrival.refuse_cast(entry, signature)
+                    if is_keyed_by_name(saved_group):
+                        arrival.refuse_bare_codes(entry, param, rule, saved_group)
+                    _refuse_other_moments(entry, rule)
+                    convert.recognised(entry, param, rule, recipe.storage_for(param))
+            except StateError as error:
+                raise ValueError(f"The saved state of {store.describe(len(jobs))} {error}.") from None
+            jobs.append((entry, rule))
+        _refuse_other_options(saved_group, current)
+        _report_missing(saved_group, group, entries, filled_in)
+    store.require_host_memory()
+
     _adopt_groups(store.groups, groups)
-    earlier = dict(store.states)
-    store.states.clear()
-    store.states.update({**extras, **states})
-    saved_entries = (state_dict["state"].get(key) or {} for saved, _ in pairs for key in saved["params"])
-    for member, saved_entry in zip(store.members(), saved_entries, strict=True):
-        _take_up(store, member, saved_entry, earlier.get(member.param))
+    for key in store.states.keys() - set(store.params):
+        del store.states[key]
+    store.states.update(extras)
+    arriving = {id(value) for entry, _ in jobs for value in entry.values()}
+    for member, (entry, rule) in zip(store.members(), jobs, strict=True):
+        _load_entry(store, member, entry, rule, arriving)
 
 
-def adopt_unpickled(store: StateStore, bits: Mapping[int, Any], is_before_offloading: bool) -> None:
-    restored = with_released_offset if is_before_offloading else dict
-    store.states.update({key: Entry(restored(value)) for key, value in store.states.items() if type(value) is dict})
-    store.states.default_factory = Entry  # type: ignore[attr-defined]
-    store.lend_low_bits(bits)
+def adopt_unpickled(store: StateStore, unstepped: Mapping[int, State], is_before_offloading: bool) -> None:
+    """Tells the weights of a copied or unpickled optimizer of their low bits."""
+    for position, param, _, _ in store.members():
+        if position in unstepped:
+            low_bits.restore(param, unstepped[position])
+        if type(state := store.states.get(param)) is dict:
+            state = store.states[param] = Entry(with_released_offset(state) if is_before_offloading else state)
+            if low_bits.key_in(state) and not is_lazy(param):
+                low_bits.record_of(param).assign(param, state)
 
 
-def _take_up(store: StateStore, member: Member, saved: Mapping[str, Any], earlier: State | None) -> None:
-    """Tells the weight of its loaded low bits. If none were saved, it keeps those that it has."""
-    param = member.param
-    if low_bits.ROW_SUMS_KEY in saved:
-        low_bits.restore(param, saved)
-    if not store.has_state(param):
-        return
-    state, storage = store.adopt(member, store.states[param]), member.recipe.storage_for(param)
-    store.code_versions.note(state, storage)
-    if storage.stochastic:
-        seeds.remember(member.group, param)
-    if not any(saved.get(key) is not None for key in low_bits.KEYS):
-        store.mark_blank(state, storage)
-    elif storage.weight.key in state:
-        record = low_bits.record_of(param)
-        if record.is_lent_to(earlier) or not record.is_lent:  # another optimizer keeps them until this one steps
-            record.lend(param, storage.weight, state)
-
-
-def _merged_group(saved: Group, current: Group, defaults: Mapping[str, Any], kept: Collection[str]) -> Group:
-    """The saved hyperparameters win, as in torch. The options in `kept` stay as the optimizer was built."""
-    ignored = {"params", "step", "master_weights_version", *BOOKKEEPING, *UNSAVED_OPTIONS, *kept}
+def _merged_group(saved: Group, current: Group, store: StateStore) -> Group:
+    """The saved hyperparameters win, as in torch. The formats stay as the optimizer was built."""
+    ignored = {"params", "step", "master_weights_version", *BOOKKEEPING, *UNSAVED_OPTIONS, *store.rules.built_options}
     if "format_version" not in saved:
         ignored.add("max_grad_norm")  # other libraries clip elsewhere, or save a 0 that they never use
-    group = {**current, **{key: copy.deepcopy(value) for key, value in saved.items() if key not in ignored}}
-    group.update({key: parse_option(key, group[key], default) for key, default in defaults.items() if key in group})
-    group["format_version"] = released_codes.version_after_loading(saved, group)
-    return group
+    if saved.get("ema_decay") is None:
+        ignored.add("ema_decay")  # an optimizer that was built with an average goes on keeping one
+    group = current | {key: copy.deepcopy(value) for key, value in saved.items() if key not in ignored}
+    for key in store.rules.defaults.keys() & group.keys():
+        group[key] = parse_option(key, group[key], store.rules.defaults[key])
+    return group | migrate.options_after_loading(saved, group)
 
 
-def _adopt_groups(groups: Sequence[Group], loaded: Sequence[Group]) -> None:
+def _adopt_groups(groups: list[Group], loaded: list[Group]) -> None:
     """In place, because wrappers and schedulers hold on to the groups, and users to a tensor lr or beta."""
     filled: dict[Tensor, float] = {}
 
@@ -127,64 +122,68 @@ def _adopt_groups(groups: Sequence[Group], loaded: Sequence[Group]) -> None:
         group.update(new)
 
 
-def _loaded_state(store: StateStore, state_dict: Mapping[str, Any], groups: Sequence[Group]) -> dict[Tensor, State]:
-    states: dict[Tensor, State] = {}
-    index, rules = 0, store.rules
-    for saved_group, group in zip(state_dict["param_groups"], groups, strict=True):
-        recipe, entries = rules.recipe_for(group), _entries(state_dict, saved_group)
-        rule = released_codes.rule_as_stored(rules.rule(group), saved_group)
-        options = {key: saved_group[key] for key in {*rules.built_options} - {*UNSAVED_OPTIONS} if key in saved_group}
-        options["ema_storage"] = "fp32" if holds_whole_average(saved_group) else "offset"
-        is_ours = "format_version" in saved_group
-        check_cast = CastCheck(saved_group, entries, rules.recipe_for({**group, **options}) if is_ours else recipe)
-        for position, (entry, param) in enumerate(zip(entries, group["params"], strict=True)):
-            try:
-                if is_ours and entry and not _holds_moments(entry, recipe):
-                    states[param] = Entry(copy.deepcopy(dict(entry)))
-                elif entry:
-                    check_cast(position, entry, param)
-                    states[param] = Entry(_converted(store, entry, saved_group, param, rule, recipe))
-            except StateError as error:
-                name = describe_parameter(groups, index + position)
-                raise ValueError(f"The saved state of {name} {error}.") from None
-        index += len(entries)
-    return states
+def _entry(saved: State, saved_group: Group) -> State:
+    if saved and "step" in saved_group:  # as apex has it
+        return {"step": saved_group["step"], **saved}
+    return migrate.restored_average(saved, saved_group)
 
 
-def _entries(state_dict: Mapping[str, Any], saved_group: Group) -> list[Mapping[str, Any]]:
-    """Low bits that were saved before the first step are the weight's, and no state."""
-    entries = (state_dict["state"].get(key) or {} for key in saved_group["params"])
-    return [{} if low_bits.ROW_SUMS_KEY in entry else restored_average(entry, saved_group) for entry in entries]
+def _holds_moments(entry: State, param: Tensor, rule: Rule) -> bool:
+    """If not, it holds only low bits, or what a user has noted there, or it waits for its parameter to get a shape."""
+    keys = {"step", *_OTHER_MOMENTS, *(moment.name for moment in rule.moments)}
+    return not (keys.isdisjoint(entry) or is_lazy(param))
 
 
-def _holds_moments(entry: Mapping[str, Any], recipe: Recipe) -> bool:
-    """If not, it holds only what a user has noted there, perhaps of a parameter that is never trained."""
-    return "step" in entry or any(moment.name in entry for moment in recipe.rule.moments)
+def _load_entry(store: StateStore, member: Member, entry: State, rule: Rule, arriving: set[int]) -> None:
+    """A weight for which no low bits were saved keeps those that it has."""
+    param = member.param
+    earlier = store.states.pop(param, {})
+    if low_bits.ROW_SUMS_KEY in entry:
+        low_bits.restore(param, entry)
+    elif _holds_moments(entry, param, rule):
+        found, source = convert.recognised(entry, param, rule, member.storage)
+        # The average keeps its format for now. Converting it needs the weights, which may not have been loaded yet.
+        storage = replace(member.storage, average=source.average or member.storage.average)
+        # As in torch, loading leaves an earlier state dict as it is. But there is no room to pin the state twice.
+        reusable = {
+            key: old
+            for key, old in earlier.items()
+            if old is found.get(key) or (member.is_offloaded and id(old) not in arriving)
+        }
+        layout = Layout(param, storage, member.is_offloaded)
+        state = store.entry_for(member)
+        state.update(convert.converted(found, source, layout, reusable))
+        state.update(copy.deepcopy(convert.other_items(found, storage)))
+        state.formats = storage.moments
+        if storage.stochastic:
+            seeds.remember(member.group, param)
+        if source.weight.key:
+            low_bits.note_loaded(param, state, earlier)
+    elif entry:
+        store.states[param] = Entry(copy.deepcopy(entry))
 
 
-def _converted(
-    store: StateStore, entry: Mapping[str, Any], saved_group: Group, param: Tensor, rule: Rule, recipe: Recipe
-) -> State:
-    shared_step = {"step": saved_group["step"]} if "step" in saved_group else {}  # as apex has it
-    if is_lazy(param):  # the first step converts it, once there is a shape
-        return copy.deepcopy({**shared_step, **entry})
-    entry = foreign.decoded(entry, recipe.rule)
-    _refuse_other_moments(entry, recipe.rule)
-    return store.converted({**shared_step, **entry}, param, rule, recipe)
-
-
-def _refuse_other_moments(entry: Mapping[str, Any], rule: Rule) -> None:
+def _refuse_other_moments(entry: State, rule: Rule) -> None:
     """Its hyperparameters would come with it, such as AdamW's rate, which is ten times Lion's."""
-    ours = [moment.name for moment in rule.moments]
-    others = _OTHER_MOMENTS & {key for key, value in entry.items() if value is not None} - {*ours}
-    # SGD may have left a momentum behind when that was turned off.
-    if others and ours and (starts_again(entry, rule) or all(name in entry for name in ours)):
-        contrast = f"but not {ours[0]!r}" if starts_again(entry, rule) else "which this one does not keep"
-        raise StateError(f"is that of another optimizer: it has {min(others)!r}, {contrast}")
+    ours = {moment.name for moment in rule.moments}
+    others = [key for key in sorted(_OTHER_MOMENTS - ours) if entry.get(key) is not None]
+    if others and ours:  # SGD may have left a momentum behind when that was turned off
+        raise StateError(f"is that of another optimizer: it has {others[0]!r}, where this one keeps {sorted(ours)}")
+
+
+def _extra_entries(state: Mapping[Any, Any], saved_groups: list[Group]) -> dict[Any, Any]:
+    """Copies of what hooks and wrappers keep in `optimizer.state` under keys of their own."""
+    listed = {key for group in saved_groups for key in group["params"]}
+    extras = {key: value for key, value in state.items() if key not in listed}
+    for key, value in extras.items():
+        if isinstance(value, Mapping) and value and (str(key).isdigit() or "exp_avg" in value):
+            raise ValueError(f"The saved state has an entry {key!r}, which none of its groups lists.")
+    return copy.deepcopy(extras)
 
 
 def _refuse_other_options(saved: Group, current: Group) -> None:
-    theirs, ours = _FAMILY_OPTIONS & saved.keys(), _FAMILY_OPTIONS & current.keys()
+    theirs = _FAMILY_OPTIONS & saved.keys()
+    ours = _FAMILY_OPTIONS & current.keys()
     if theirs - ours and ours - theirs:
         raise ValueError(
             f"The saved state is that of another optimizer: its groups have {min(theirs - ours)!r}, "
@@ -192,14 +191,13 @@ def _refuse_other_options(saved: Group, current: Group) -> None:
         )
 
 
-def _report_missing(state_dict: Mapping[str, Any], groups: Sequence[Group], filled_in: bool) -> None:
-    missing = 0
-    for saved_group, group in zip(state_dict["param_groups"], groups, strict=True):
-        record, entries = saved_group.get("state_formats") or [], _entries(state_dict, saved_group)
-        lost = sum(map(bool, record)) - sum(map(bool, entries))
-        none_arrived = not any(entries) and any(param.requires_grad for param in group["params"])
-        # A record of another length is that of another pipeline stage.
-        if lost > 0 and (len(record) == len(entries) or none_arrived):
-            missing += lost
-            filled_in |= none_arrived and is_keyed_by_name(saved_group)
-    templates.report_missing(missing, filled_in, "call optimizer.prepare() before asking for the state dict to fill")
+def _report_missing(saved_group: Group, group: Group, entries: list[State], filled_in: bool) -> None:
+    if group.get("ema_decay") is None and any(KEY in entry for entry in entries):
+        warnings.warn("The loaded group has no ema_decay, so its saved moving average is dropped.", stacklevel=2)
+    record = saved_group.get("state_formats") or []
+    arrived = sum(bool(entry) and low_bits.ROW_SUMS_KEY not in entry for entry in entries)
+    none_arrived = not arrived and any(param.requires_grad for param in group["params"])
+    if len(record) == len(entries) or none_arrived:  # a record of another length is that of another pipeline stage
+        by_loader = filled_in or (none_arrived and is_keyed_by_name(saved_group))
+        remedy = "call optimizer.prepare() before asking for the state dict to fill"
+        arrival.report_missing(sum(map(bool, record)) - arrived, by_loader, remedy)

@@ -1,172 +1,148 @@
-"""The bits that a 16-bit weight has no room for. They are the weight's, and an optimizer's state only borrows them."""
+"""The bits that a 16-bit weight has no room for.
+
+They belong to the weight, which has a `LowBits` record as an attribute. While an optimizer trains the weight they lie
+in its state. At any other time they lie in host memory.
+"""
 
 from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, NibbleWeight, SplitWeight, WeightFormat
-from halfstep.ops.tensors.layout import is_released
+from halfstep.ops.offload.host_dict import on_host
 from halfstep.ops.tensors.sharding import as_part_of, is_sharded, local_part, placed_like, sharded_dims
 from halfstep.optimizers.common.parameters import full_dtype
-from halfstep.optimizers.state.entry import Entry
-from halfstep.torch_compat import version_of
+from halfstep.optimizers.state.allocate import holds_data, row_slices
+from halfstep.optimizers.state.entry import Entry, State
+from halfstep.torch_compat import fully_sharded_modules, version_of
 
-KEYS = (SplitWeight.key, NibbleWeight.key, CopiedWeight.key, KahanWeight.key, "master_weight")  # in any state
-ROW_SUMS_KEY, BYTES_KEY = "weight_row_sums", "weight_low_bits"
-_ATTRIBUTE = "_halfstep_low_bits"  # not a table of weak references: torch cannot swap a tensor that has one
-_EXACT_FORMATS: dict[torch.dtype, WeightFormat] = {
+Bits = tuple[WeightFormat, Tensor]  # a format, and this rank's part of its tensor
+
+#: Each format by its key in a parameter's state.
+FORMATS = {kind.key: kind for kind in (SplitWeight, NibbleWeight, CopiedWeight, KahanWeight)}
+EXACT_FORMATS = {
     torch.bfloat16: SplitWeight(torch.bfloat16, torch.int16),
     torch.float16: CopiedWeight(torch.float16, torch.float32),
 }
-_PIECE = 1 << 20  # elements converted at a time, to bound the temporaries
-
-# FSDP2 puts new parameters in a model, so a cast also files each record under its module and name.
-_filed: weakref.WeakKeyDictionary[nn.Module, dict[str, LowBits]] = weakref.WeakKeyDictionary()
+ROW_SUMS_KEY = "weight_row_sums"
+_BYTES_KEY = "weight_low_bits"
+_ATTRIBUTE = "_halfstep_low_bits"  # not a table of weak references: torch cannot swap a tensor that has one
 
 
 class LowBits:
-    """One weight's record. The bits are void once someone has overwritten the weight.
+    """Where one weight's low bits are. They are void once someone has overwritten the weight.
 
     After a cast, sums of the weight's rows tell which were overwritten. Taking those after every step would cost a
-    pass, so from then on the weight's version counter tells.
+    pass, so from then on the weight's version counter tells. Loaded bits have neither until the next step, because
+    the model may be loaded after the optimizer.
     """
 
     def __init__(self) -> None:
+        self.kept: State = {}  # while no optimizer has them
         self.version: int | None = None
-        self._form: WeightFormat | None = None
-        self._shape = torch.Size()
-        self._held: Tensor | None = None
-        self._row_sums: Tensor | None = None
-        self._borrowers: list[weakref.ref[Entry]] = []
+        self.row_sums: Tensor | None = None
+        self.watchers: list[object] = []
+        self.holders: dict[int, Any] = {}  # weak references to the entries that share the bits, by their ids
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, ()  # a pickled parameter has none, and `torch.load` still accepts it
 
-    @property
-    def tensor(self) -> Tensor | None:
-        """Looked up, not held, while it is lent: users move state to the host to free the device's memory."""
-        lent = (entry.get(self._form.key) for entry in self._entries() if self._form)
-        return next((tensor for tensor in lent if isinstance(tensor, Tensor)), self._held)
+    def source(self) -> State:
+        """The dict with the bits. They are looked up in it, because users move state to the host to free the GPU."""
+        return next(filter(key_in, self._entries()), self.kept)
 
-    @property
-    def is_lent(self) -> bool:
-        return bool(self._entries())
-
-    def is_lent_to(self, entry: object) -> bool:
-        return any(entry is borrower for borrower in self._entries())
-
-    def keep(self, param: Tensor, form: WeightFormat | None, extra: Tensor | None, row_sums: Tensor | None) -> None:
-        """Replaces the bits. Whoever had borrowed others loses them, and so comes back for these."""
+    def assign(self, param: Tensor, source: State, row_sums: Tensor | None = None) -> None:
+        """Makes the bits in this dict the weight's, and removes any others from every optimizer's state."""
         for entry in self._entries():
-            if self._form is None or extra is None or entry.get(self._form.key) is not extra:
-                entry.before_going = None
-                entry.pop(self._form.key if self._form else "", None)
-        self._borrowers = [weakref.ref(entry) for entry in self._entries() if entry.before_going]
-        self._form, self._shape, self._held, self._row_sums = form, param.shape, extra, row_sums
+            key = key_in(entry)
+            if not key or entry[key] is not source.get(key):
+                entry.pop(key, None)
+                del self.holders[id(entry)]
+        self.kept = source
+        if isinstance(source, Entry):
+            self.kept = {}
+            self.holders[id(source)] = weakref.ref(source)
+            source.hand_back = self._take_back
+        self.row_sums = row_sums
         self.version = None if row_sums is not None or param.is_inference() else version_of(param)
 
-    def lend(self, param: Tensor, form: WeightFormat, entry: dict[str, Any]) -> None:
-        """Makes the bits in this entry of an optimizer's state the weight's."""
-        self._borrowers = [ref for ref in self._borrowers if ref() is not entry]
-        self.keep(param, form if form.key else None, entry.get(form.key), None)
-        if form.key and isinstance(entry, Entry):
-            self._held, entry.before_going = None, self._take_back
-            self._borrowers.append(weakref.ref(entry))
-
-    def free(self) -> None:
-        """Those that an optimizer's state holds stay there."""
-        for entry in self._entries():
-            entry.before_going = None
-        self._form, self._held, self._row_sums, self._borrowers = None, None, None, []
-
-    def is_current(self, param: Tensor) -> bool:
-        return self.version is None or self.version == version_of(param)
-
-    def bits_for(self, param: Tensor) -> tuple[WeightFormat, Tensor] | None:
-        """The format, and this rank's part of the bits that still belong to the weight."""
-        form, extra, weight = self._form, self.tensor, local_part(param).detach()
-        if form is None or extra is None or form.dtype != param.dtype or weight.is_meta:
-            return None
-        if not self.is_current(param) or is_released(local_part(extra)):
-            return None
-        sums = self._row_sums
-        if self._shape != param.shape:  # as when embeddings are resized
-            if is_sharded(param) or param.dim() == 0 or extra.shape[:1] + param.shape[1:] != self._shape:
-                return None
-            extra, sums = with_rows(extra, len(param)), None if sums is None else with_rows(sums, len(param))
-        elif is_sharded(extra):
-            extra = local_part(placed_like(extra, param))
-        elif is_sharded(param):  # since they were kept
-            cuts_rows = any(sharded_dims(param))
-            extra = local_part(placed_like(extra, param))
-            sums = None if sums is None or cuts_rows else local_part(placed_like(sums, param))
-        if sums is not None:
-            extra = extra * (row_sums(weight).to(extra.device) == sums.to(extra.device))
-        return form, extra
-
-    def has_overwritten_rows(self, param: Tensor) -> bool:
-        """Of a whole weight, since its cast."""
-        fits = self._form is not None and (self._shape, self._form.dtype) == (param.shape, param.dtype)
-        return fits and self._row_sums is not None and not torch.equal(row_sums(param.detach()).cpu(), self._row_sums)
-
     def _entries(self) -> list[Entry]:
-        return [entry for ref in self._borrowers if (entry := ref()) is not None]
+        return [entry for ref in self.holders.values() if (entry := ref()) is not None]
 
     def _take_back(self, entry: Entry) -> None:
-        if self._form is not None:
-            self._held = entry.get(self._form.key)
+        if self.holders.pop(id(entry), None) and not self.holders and (key := key_in(entry)):
+            self.kept = {key: on_host(entry[key])}
 
 
 def record_of(param: Tensor) -> LowBits:
-    if not _has_record(param):
-        _follow_modules()
-    return _own_record(param)
+    attributes = vars(param)
+    if not attributes.get(_ATTRIBUTE) and is_sharded(param):
+        for module in {module for root in fully_sharded_modules() for module in root.modules()}:
+            _pass_on(module)
+    if not attributes.get(_ATTRIBUTE):
+        attributes[_ATTRIBUTE] = LowBits()
+    return attributes[_ATTRIBUTE]
 
 
-def note_update(params: Iterable[Tensor]) -> None:
-    for param in params:
-        if _has_record(param) and not param.is_inference():
-            getattr(param, _ATTRIBUTE).version = version_of(param)
+def key_in(state: State) -> str:
+    """The key of the low bits in this state, or an empty one."""
+    return next((key for key in FORMATS if isinstance(state.get(key), Tensor)), "")
 
 
-def may_have_bits(param: Tensor) -> bool:
-    return not nn.parameter.is_lazy(param) and (param.dtype in _EXACT_FORMATS or hasattr(param, _ATTRIBUTE))
+def has_own(state: State, param: Tensor) -> bool:
+    """Whether the state has bits of its own. New state has only zeros, because the weight may yet be overwritten."""
+    key = key_in(state)
+    return bool(key and (id(state) in record_of(param).holders or local_part(state[key]).any()))
+
+
+def format_in(state: State, dtype: torch.dtype) -> WeightFormat:
+    """That of the state's low bits, if they can extend a weight of this dtype."""
+    kind = FORMATS.get(key_in(state))
+    if kind is None or (issubclass(kind, SplitWeight) and dtype != torch.bfloat16):
+        return WeightFormat(dtype)
+    return kind(dtype, state[kind.key].dtype)
 
 
 def are_kept(param: Tensor) -> bool:
     """Whether it has any, without looking at the weight to see if they still belong to it."""
-    return may_have_bits(param) and record_of(param).tensor is not None
+    return not nn.parameter.is_lazy(param) and bool(key_in(record_of(param).source()))
 
 
-def bits_of(param: Tensor) -> tuple[WeightFormat, Tensor] | None:
-    return record_of(param).bits_for(param) if may_have_bits(param) else None
+def bits_of(param: Tensor, state: State | None = None) -> Bits | None:
+    """This state's own bits, or else those that still belong to the weight."""
+    record = record_of(param)
+    sums = None
+    if not (state and has_own(state, param)):
+        if param.is_meta or (record.version is not None and record.version != version_of(param)):
+            return None
+        state = record.source()
+        sums = record.row_sums
+    state = unpaired(state, param)
+    form = format_in(state, param.dtype)
+    if not form.key or (extra := fitted(state[form.key], param, form.stored_shape(param.shape))) is None:
+        return None
+    if sums is not None and param.itemsize == 2:
+        own = _row_sums(param)
+        if not is_sharded(state[form.key]):  # the weight may have been resized or sharded since
+            sums = own if any(sharded_dims(param)) else fitted(sums, param, (*param.shape[:1], *own.shape[1:]))
+        extra = extra * (own == sums.cpu()).to(extra.device)
+    return form, extra
 
 
-def joined(weight: Tensor, bits: tuple[WeightFormat, Tensor] | None) -> Tensor:
-    """A copy of a plain tensor in fp32 or wider, with these low bits, which may be on another device."""
-    if bits is None:
-        return weight.to(full_dtype(weight), copy=True)
-    value = torch.empty_like(weight, dtype=full_dtype(weight))
-    for high, low, out in pieces(weight, bits[1], value):
-        out.copy_(bits[0].decode(high, low.to(high.device)))
-    return value
+def fitted(tensor: Tensor, param: Tensor, shape: tuple[int, ...]) -> Any:
+    """This rank's part of a tensor that should have this shape, or None if it cannot be made to.
 
-
-def in_format(weight: Tensor, bits: tuple[WeightFormat, Tensor], form: WeightFormat) -> Tensor:
-    """The nearest bits in another format, beside the same weight. They stay on their device."""
-    source, extra = bits
-    if (source.key, source.extra_dtype) == (form.key, form.extra_dtype):
-        return extra
-    result = torch.empty(form.stored_shape(weight.shape), dtype=form.extra_dtype, device=extra.device)
-    for high, low, out in pieces(weight, extra, result):
-        out.copy_(form.remainder(high, source.decode(high, low.to(high.device))))
-    return result
+    Embeddings get resized. New rows are zeros, which stand for no low bits and for no average.
+    """
+    if tensor.shape != shape and tensor.shape[1:] == shape[1:] and not is_sharded(param):
+        tensor = torch.cat([tensor, tensor.new_zeros(shape)])[: shape[0]]
+    return local_part(placed_like(tensor, param)) if tensor.shape == shape and holds_data(tensor) else None
 
 
 def value_of(param: Tensor) -> Tensor:
@@ -174,17 +150,74 @@ def value_of(param: Tensor) -> Tensor:
     return as_part_of(joined(local_part(param).detach(), bits_of(param)), param, param.shape)
 
 
+def put_into(state: State, param: Tensor, form: WeightFormat) -> None:
+    """Gives state that has none of its own the weight's bits, in this format."""
+    if form.key and not has_own(state, param) and (bits := bits_of(param)):
+        extra = in_format(local_part(param).detach(), bits, form)
+        state.pop(key_in(state), None)
+        # In the same format it is the same tensor, so that two optimizers can take turns at no cost.
+        state[form.key] = as_part_of(extra, param, form.stored_shape(param.shape))
+
+
+def note_update(params: Iterable[Tensor]) -> None:
+    """Call when these weights have moved together with their bits, so that a later overwrite can be told from that."""
+    for param in params:
+        if (record := getattr(param, _ATTRIBUTE, None)) and not param.is_inference():
+            record.version = version_of(param)
+
+
+def note_loaded(param: Tensor, state: Entry, earlier: State) -> None:
+    """Makes loaded bits the weight's. If another optimizer has it, that one's stay until this one steps."""
+    record = record_of(param)
+    if id(earlier) in record.holders or not record.holders:
+        record.assign(param, state)
+        record.version = None
+
+
+def free_low_bits(params: nn.Module | Iterable[Tensor]) -> None:
+    """Frees the low bits that a model's weights hold, or these parameters. An optimizer's state keeps its own."""
+    for param in params.parameters() if isinstance(params, nn.Module) else params:
+        record_of(param).holders.clear()
+        record_of(param).kept = {}
+
+
+def joined(weight: Tensor, bits: Bits | None) -> Tensor:
+    """A copy of a plain tensor in fp32 or wider, with these low bits, which may be on another device."""
+    if bits is None:
+        return weight.to(full_dtype(weight), copy=True)
+    form, extra = bits
+    value = torch.empty_like(weight, dtype=full_dtype(weight))
+    for rows in row_slices(weight):
+        value[rows] = form.decode(weight[rows], extra[rows].to(weight.device))
+    return value
+
+
+def in_format(weight: Tensor, bits: Bits, form: WeightFormat) -> Tensor:
+    """The nearest bits in another format, beside the same weight."""
+    source, extra = bits
+    if (source.key, source.extra_dtype) == (form.key, form.extra_dtype):
+        return extra
+    result = weight.new_empty(form.stored_shape(weight.shape), dtype=form.extra_dtype)
+    for rows in row_slices(weight):
+        result[rows] = form.remainder(weight[rows], source.decode(weight[rows], extra[rows].to(weight.device)))
+    return result
+
+
 def split(value: Tensor, dtype: torch.dtype, keep: bool = True) -> tuple[Tensor, Tensor | None]:
     """`value` in `dtype` and, in host memory, what that drops, if anything."""
-    if dtype not in _EXACT_FORMATS or value.is_meta or value.dtype == dtype:
+    if dtype not in EXACT_FORMATS or value.is_meta or value.dtype == dtype:
         return value.to(dtype), None
-    form, local, exact = _EXACT_FORMATS[dtype], local_part(value).detach(), True
+    form = EXACT_FORMATS[dtype]
+    local = local_part(value).detach()
     weight = torch.empty_like(local, dtype=dtype)
     extra = torch.empty(local.shape, dtype=form.extra_dtype, device="cpu" if keep else "meta")
-    for source, high, low in pieces(local, weight, extra):
-        for destination, part in zip((high, low), form.encode(source.float()), strict=True):
-            destination.copy_(part)
-        exact = exact and (not keep or torch.equal(high.float(), source.float()))
+    exact = True
+    for rows in row_slices(local):
+        source = local[rows].float()
+        high, low = form.encode(source)
+        weight[rows].copy_(high)
+        extra[rows].copy_(low)
+        exact = exact and (not keep or torch.equal(high.float(), source))
     return as_part_of(weight, value, value.shape), None if exact else as_part_of(extra, value, value.shape)
 
 
@@ -192,71 +225,73 @@ def keep(model: nn.Module, extras: Mapping[int, Tensor | None]) -> None:
     """Gives the model's parameters, by their ids, the bits that `split` has returned, in place of any they had."""
     for module in model.modules():
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
-            if id(param) in extras and may_have_bits(param):
-                record = _filed.setdefault(module, {})[name] = _own_record(param)
-                extra = extras[id(param)]
-                sums = None if extra is None else row_sums(local_part(param).detach()).cpu()
-                record.keep(param, _EXACT_FORMATS.get(param.dtype), extra, sums)
+            if id(param) in extras:
+                keep_for(param, extras[id(param)])
+                vars(module).setdefault(_ATTRIBUTE, {})[name] = record_of(param)
+                _watch(param, module)
 
 
-def saved_form(param: Tensor) -> dict[str, Any]:
+def keep_for(param: Tensor, extra: Tensor | None) -> None:
+    """The same for one parameter."""
+    if extra is None:
+        record_of(param).assign(param, {})
+    else:
+        record_of(param).assign(param, {EXACT_FORMATS[param.dtype].key: extra}, _row_sums(param))
+
+
+def saved_form(param: Tensor) -> State:
     """The bits of a weight that has no state yet, as an entry of a state dict.
 
     They are bytes, because Accelerate moves every tensor of a new optimizer's state dict to the GPU.
     """
-    if param.dtype not in _EXACT_FORMATS or is_sharded(param) or not (bits := bits_of(param)) or not param.numel():
+    if param.dtype not in EXACT_FORMATS or is_sharded(param) or not (bits := bits_of(param)) or not param.numel():
         return {}
-    weight = param.detach()
-    extra = in_format(weight, bits, _EXACT_FORMATS[param.dtype])
-    return {BYTES_KEY: extra.numpy(force=True).tobytes(), ROW_SUMS_KEY: row_sums(weight).cpu()}
+    extra = in_format(param.detach(), bits, EXACT_FORMATS[param.dtype])
+    return {_BYTES_KEY: extra.numpy(force=True).tobytes(), ROW_SUMS_KEY: _row_sums(param)}
 
 
-def restore(param: Tensor, saved: Mapping[str, Any]) -> None:
+def restore(param: Tensor, saved: State) -> None:
     """Takes what `saved_form` made. The weight may be loaded before or after."""
-    form = _EXACT_FORMATS.get(param.dtype)
-    if form and not is_sharded(param) and len(saved[BYTES_KEY]) == param.numel() * form.extra_dtype.itemsize:
-        extra = torch.frombuffer(bytearray(saved[BYTES_KEY]), dtype=form.extra_dtype).view(param.shape)
-        record_of(param).keep(param, form, extra, saved[ROW_SUMS_KEY].cpu())
+    form = EXACT_FORMATS.get(param.dtype)
+    if form and not is_sharded(param) and len(saved[_BYTES_KEY]) == param.numel() * form.extra_dtype.itemsize:
+        extra = torch.frombuffer(bytearray(saved[_BYTES_KEY]), dtype=form.extra_dtype)
+        record_of(param).assign(param, {form.key: extra.view(param.shape)}, saved[ROW_SUMS_KEY])
 
 
-def free_low_bits(params: nn.Module | Iterable[Tensor]) -> None:
-    """Frees the low bits that a model's weights hold, or these parameters. An optimizer's state keeps its own."""
-    for param in filter(may_have_bits, params.parameters() if isinstance(params, nn.Module) else params):
-        record_of(param).free()
+def paired(state: State) -> State:
+    """With 16 low bits seen as pairs of bytes: neither gloo nor NCCL can gather or broadcast int16."""
+    extra = state.get(SplitWeight.key)
+    if extra is None or extra.dtype != torch.int16:
+        return state
+    pairs = local_part(extra).contiguous().unsqueeze(-1).view(torch.uint8)
+    return {**state, SplitWeight.key: as_part_of(pairs, extra, (*extra.shape, 2))}
 
 
-def with_rows(tensor: Tensor, rows: int) -> Tensor:
-    """Cut, or padded with zeros, which stand for no low bits and for no average."""
-    return torch.cat([tensor[:rows], tensor.new_zeros(max(rows - len(tensor), 0), *tensor.shape[1:])])
+def unpaired(state: State, param: Tensor) -> State:
+    """Undoes `paired`, and cuts the bits as the parameter is cut."""
+    pairs = state.get(SplitWeight.key)
+    if not isinstance(pairs, Tensor) or (pairs.dtype, pairs.shape) != (torch.uint8, (*param.shape, 2)):
+        return state
+    extra = local_part(placed_like(pairs, param)).flatten().clone().view(torch.int16).view(local_part(param).shape)
+    return {**state, SplitWeight.key: as_part_of(extra, param, param.shape)}
 
 
-def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """A few rows of each at a time."""
-    if tensors[0].dim() < 2 or tensors[0].numel() <= _PIECE or tensors[0].device.type == "xla":
-        return iter([tensors])
-    rows = max(1, _PIECE // tensors[0].shape[1:].numel())
-    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+def _row_sums(param: Tensor) -> Tensor:
+    bits = local_part(param).detach().view(torch.int16)
+    if bits.dim() < 2:
+        return bits.int().cpu()
+    return torch.cat([bits[rows].sum(tuple(range(1, bits.dim())), keepdim=True) for rows in row_slices(bits)]).cpu()
 
 
-def row_sums(weight: Tensor) -> Tensor:
-    bits = weight.view(torch.int16)
-    if weight.dim() < 2:
-        return bits.int()
-    return torch.cat([piece.sum(tuple(range(1, weight.dim())), keepdim=True) for (piece,) in pieces(bits)])
+def _watch(param: Tensor, module: nn.Module) -> None:
+    """Sharding and XLA put new parameters in a model. When the old one goes, its record passes to the new one."""
+    owner = weakref.ref(module)
+    lives_as_long = vars(param).setdefault("_halfstep_alive", OrderedDict())
+    record_of(param).watchers.append(weakref.ref(lives_as_long, lambda _: _pass_on(owner())))
 
 
-def _has_record(param: Tensor) -> bool:
-    return isinstance(getattr(param, _ATTRIBUTE, None), LowBits)
-
-
-def _own_record(param: Tensor) -> LowBits:
-    if not _has_record(param):
-        setattr(param, _ATTRIBUTE, LowBits())
-    return getattr(param, _ATTRIBUTE)
-
-
-def _follow_modules() -> None:
-    for module, records in list(_filed.items()):
-        for name, record in records.items():
-            if isinstance(param := getattr(module, name, None), nn.Parameter) and not _has_record(param):
-                setattr(param, _ATTRIBUTE, record)
+def _pass_on(module: nn.Module | None) -> None:
+    """Gives each new parameter of the module the record of the one that it replaced, or else an empty one."""
+    for name, param in () if module is None else module.named_parameters(recurse=False):
+        if not vars(param).get(_ATTRIBUTE):
+            vars(param)[_ATTRIBUTE] = vars(module).get(_ATTRIBUTE, {}).get(name) or LowBits()

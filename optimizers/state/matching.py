@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
+import textwrap
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from halfstep.optimizers.common.options import Group
@@ -15,7 +17,7 @@ _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped
 _BY_POSITION = "To load by position anyway, delete 'param_names' from the saved groups."
 
 
-def aligned(state_dict: Any, groups: Sequence[Group]) -> dict[str, Any]:
+def aligned(state_dict: Any, groups: list[Group]) -> dict[str, Any]:
     """The state dict with its groups, and their lists of parameters, in the order of `groups`."""
     if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
         found = list(state_dict) if isinstance(state_dict, Mapping) else type(state_dict).__name__
@@ -39,7 +41,7 @@ def is_keyed_by_name(saved_group: Group) -> bool:
     return any(isinstance(key, str) for key in saved_group["params"])
 
 
-def names_of(groups: Sequence[Group]) -> Names | None:
+def names_of(groups: list[Group]) -> Names | None:
     names = [list(group.get("param_names", ())) for group in groups]
     return names if all(len(own) == len(group["params"]) for own, group in zip(names, groups, strict=True)) else None
 
@@ -48,8 +50,7 @@ def comparable(theirs: Names, ours: Names) -> tuple[Names, Names]:
     """Both sides without the parts that only say how the model was wrapped."""
     if _all(theirs) == _all(ours):
         return theirs, ours
-    theirs, ours = ([list(map(without_wrappers, names)) for names in side] for side in (theirs, ours))
-    return _without_prefix(theirs, ours), _without_prefix(ours, theirs)
+    return _bare(theirs), _bare(ours)
 
 
 def without_wrappers(name: Any) -> str:
@@ -60,16 +61,12 @@ def _all(names: Names) -> set[str]:
     return {name for group in names for name in group}
 
 
-def _without_prefix(names: Names, others: Names) -> Names:
-    """Undoes one enclosing module, such as "model.", if that is all that tells the two sides apart."""
-    shortest, other = (min(_all(side), key=len, default="") for side in (names, others))
-    prefix = shortest[: max(len(shortest) - len(other), 0)]
-    if prefix.endswith(".") and _all(names) == {prefix + name for name in _all(others)}:
-        return [[name.removeprefix(prefix) for name in group] for group in names]
-    return names
+def _bare(names: Names) -> Names:
+    """Also without a leading "model", which is what most enclosing modules call the one inside."""
+    return [[re.sub(r"^(model\.)+", "", without_wrappers(name)) for name in group] for group in names]
 
 
-def _saved_names(saved: Sequence[Group], ours: Names) -> Names | None:
+def _saved_names(saved: list[Group], ours: Names) -> Names | None:
     if not any(map(is_keyed_by_name, saved)):
         return names_of(saved)
     # The saver's `param_names` may be in another order than these keys, or those of another pipeline stage.
@@ -88,23 +85,21 @@ def _by_name(saved: list[Group], theirs: Names, ours: Names) -> list[Group]:
         )
     if any(sum(map(len, side)) != len(_all(side)) for side in (theirs, ours)):
         raise ValueError(f"The saved parameters are in another order, and their names are not unique. {_BY_POSITION}")
-    if sorted(map(sorted, theirs)) != sorted(map(sorted, ours)):
-        moved = next((names for names in ours if sorted(names) not in map(sorted, theirs)), [])
-        raise ValueError(
-            f"The parameters were saved in other groups: none holds exactly {_some(set(moved))}. Build the optimizer "
-            "with the groups that it was saved with."
-        )
     holding = defaultdict(list)  # several groups may be empty
     for group, names in zip(saved, theirs, strict=True):
         holding[frozenset(names)].append((group, {name: position for position, name in enumerate(names)}))
     matched = []
     for names in ours:
+        if not holding[frozenset(names)]:
+            raise ValueError(
+                f"The parameters were saved in other groups: none holds exactly {_some(names)}. Build the optimizer "
+                "with the groups that it was saved with."
+            )
         group, positions = holding[frozenset(names)].pop(0)
         lists = [key for key in ("params", "state_formats") if len(group.get(key) or ()) == len(names)]
-        matched.append({**group, **{key: [group[key][positions[name]] for name in names] for key in lists}})
+        matched.append(group | {key: [group[key][positions[name]] for name in names] for key in lists})
     return matched
 
 
-def _some(names: set[str]) -> str:
-    shown = sorted(map(repr, names))
-    return ", ".join(shown[:3]) + (f" and {len(shown) - 3} more" if len(shown) > 3 else "") or "nothing"
+def _some(names: Iterable[str]) -> str:
+    return textwrap.shorten(", ".join(sorted(map(repr, names))), 200) or "nothing"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -16,17 +17,18 @@ from halfstep.ops.formats.gradients import plain_gradient
 from halfstep.ops.formats.moments import MomentFormat, RelativeMoment, scaled_formats
 from halfstep.ops.formats.storage import Storage
 from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, NibbleWeight, SplitWeight, WeightFormat
-from halfstep.ops.rule import Factoring, Moment, Rule
+from halfstep.ops.rule import Factoring, Rule
 from halfstep.ops.tensors.layout import rows_of
-from halfstep.ops.tensors.sharding import sharded_dims
+from halfstep.ops.tensors.sharding import local_part, sharded_dims
 from halfstep.optimizers.common.options import FLOAT_NAMES, Group, keeps_average, moments_name, parse_option, unlisted
-from halfstep.optimizers.state.released_codes import rule_as_stored
+from halfstep.optimizers.state.migrate import rule_as_stored
 
 # Below these sizes scaled moments save little. Biases and norm gains stay below them, so that their format is the
 # same whether or not they are sharded.
 _SMALLEST_SCALED_MATRIX = 4096
 _SMALLEST_SCALED_VECTOR = 32768
 _SHORTEST_SCALED_ROW = 32
+_SMALLEST_OFFLOADED = 1 << 15  # elements. A copy costs the host as much time for a bias as for a matrix
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,21 @@ class Recipe:
         if self.rule.row_state and _cuts_rows(param):
             raise ConfigError("State for each row needs parameters that are sharded along their first dimension only.")
         factored = self.rule.factoring and _factored_format(self.rule.factoring, param)
-        return _storage(self, gradient, param.dtype, param.device.type == "xla", can_scale(param), factored)
+        return _storage(self, gradient, param.dtype, param.is_xla, can_scale(param), factored)
+
+    def offloads(self, param: Tensor, on_gpu: bool = False) -> bool:
+        """Whether the parameter's state is kept on the host. `on_gpu` answers as if the parameter were on one."""
+        local = local_part(param)
+        if self.offload and local.is_xla:
+            raise ConfigError("offload=True cannot run on XLA, where each piece of the state would be its own graph.")
+        return self.offload and (on_gpu or not local.is_cpu) and local.numel() >= _SMALLEST_OFFLOADED
+
+    def offloaded_bytes(self, param: Tensor) -> int:
+        storage = self.storage_for(param)
+        tensors = storage.tensors(local_part(param).shape).items()
+        return sum(
+            math.prod(shape) * dtype.itemsize for key, (shape, dtype) in tensors if key not in storage.resident_keys
+        )
 
 
 def can_scale(param: Tensor) -> bool:
@@ -114,44 +130,44 @@ def _storage(
     scalable: bool,
     factored: FactoredMoment | None,
 ) -> Storage:
-    moments = recipe.rule.moments
-    average = average_format(dtype, recipe.ema_storage) if recipe.averaged else None
-    if dtype == torch.float64:
-        weight = WeightFormat(dtype)
-        formats = {moment.name: MomentFormat(moment.name, dtype, moment.squared) for moment in moments}
-    else:
-        stochastic = parse_option("rounding", recipe.rounding, "") == "stochastic"
-        weight, formats = _weight_format(recipe, dtype, on_xla, scalable, stochastic), {}
-        keeps_maximum = any(moment.running_max for moment in moments)
-        for moment, option in zip(moments, recipe.moments, strict=True):
-            coarse = parse_option("moments", option, "") in ("bf16", "int8", "int4")
-            needs_precision = keeps_maximum and (moment.squared or moment.running_max)
-            formats[moment.name] = _moment_format(
-                moment, "fp16" if coarse and needs_precision else option, scalable, stochastic
-            )
+    rule = recipe.rule
+    stochastic = parse_option("rounding", recipe.rounding, "") == "stochastic"
+    keeps_maximum = any(moment.running_max for moment in rule.moments)
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+    formats = {}
+    for moment, option in zip(rule.moments, recipe.moments, strict=True):
+        coarse = parse_option("moments", option, "") in ("bf16", "int8", "int4")
+        if coarse and keeps_maximum and (moment.squared or moment.running_max):
+            option = "fp16"
+        if dtype == torch.float64 or option == "fp32" or not (scalable or option == "bf16"):
+            formats[moment.name] = MomentFormat(moment.name, wide, moment.squared)
+        elif option == "bf16":
+            formats[moment.name] = MomentFormat(moment.name, torch.bfloat16, moment.squared, stochastic)
+        else:
+            formats[moment.name] = scaled_formats(moment.name, moment.squared, stochastic)[option]
     if factored:
         formats[factored.key] = factored
-    for moment in moments:
+    weight = _weight_format(recipe, dtype, on_xla, scalable, stochastic)
+    average = average_format(dtype, recipe.ema_storage) if recipe.averaged else None
+    return Storage(gradient, weight, with_relative_codes(formats, rule), average, rule.row_state)
+
+
+def with_relative_codes(formats: dict[str, MomentFormat], rule: Rule) -> tuple[MomentFormat, ...]:
+    """In 8 and 4 bits, a moment that the rule divides by a root is stored as that ratio."""
+    for moment in rule.moments:
         if moment.relative_to and formats[moment.name].bits <= 8:
-            divisor, position = formats[moment.relative_to], list(formats).index(moment.relative_to)
+            position = list(formats).index(moment.relative_to)
+            divisor = formats[moment.relative_to]
             formats[moment.name] = RelativeMoment.instead_of(formats[moment.name], divisor, position)
-    return Storage(gradient, weight, tuple(formats.values()), average, recipe.rule.row_state)
-
-
-def _moment_format(moment: Moment, option: str, scalable: bool, stochastic: bool) -> MomentFormat:
-    if option == "bf16":
-        return MomentFormat(moment.name, torch.bfloat16, moment.squared, stochastic)
-    if option == "fp32" or not scalable:
-        return MomentFormat(moment.name, torch.float32, moment.squared)
-    return scaled_formats(moment.name, moment.squared, stochastic)[option]
+    return tuple(formats.values())
 
 
 def _weight_format(recipe: Recipe, dtype: torch.dtype, on_xla: bool, scalable: bool, stochastic: bool) -> WeightFormat:
     option = parse_option("weights", recipe.weights, "")
-    if option == "kahan":
+    if option == "kahan" and dtype != torch.float64:
         compensation = FLOAT_NAMES[recipe.compensation]
         return KahanWeight(dtype, compensation, stochastic and compensation != torch.float32)
-    if dtype == torch.float32:
+    if dtype in (torch.float32, torch.float64):
         return WeightFormat(dtype)
     if option == "auto":
         option = "split16" if dtype == torch.bfloat16 and not on_xla else "master"
@@ -160,7 +176,9 @@ def _weight_format(recipe: Recipe, dtype: torch.dtype, on_xla: bool, scalable: b
     if option == "master":
         return CopiedWeight(dtype, torch.float32)
     if dtype != torch.bfloat16:
-        raise _split_needs_bf16(option, str(dtype))
+        raise ConfigError(
+            f"weights={option!r} extends bfloat16 parameters, not {dtype}. Choose from: auto, native, master, kahan."
+        )
     if on_xla:
         raise ConfigError(
             f"weights={option!r} cannot run on XLA, where reading a float's bits costs a round trip to the host. "
@@ -171,9 +189,3 @@ def _weight_format(recipe: Recipe, dtype: torch.dtype, on_xla: bool, scalable: b
     if option == "split4" and scalable:
         return NibbleWeight(dtype, torch.uint8, stochastic)
     return SplitWeight(dtype, torch.int8, stochastic)
-
-
-def _split_needs_bf16(option: str, found: str) -> ConfigError:
-    return ConfigError(
-        f"weights={option!r} extends bfloat16 parameters, not {found}. Choose from: auto, native, master, kahan."
-    )

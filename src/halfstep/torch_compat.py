@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import MappingKey, register_pytree_node, tree_leaves, tree_map_only
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
@@ -107,6 +108,23 @@ def skips_on_device(optimizer: Optimizer) -> bool:
 def is_flat_shard(param: Tensor) -> bool:
     """Whether the first FSDP shows a piece of a flattened weight as this plain tensor."""
     return hasattr(param, "_fsdp_flattened")
+
+
+def fully_sharded_modules() -> list[Any]:
+    """Every module that `fully_shard` has been called on."""
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", ())
+    return [module for module in states if hasattr(module, "reshard")]
+
+
+def flattens_as_dict(cls: Any) -> Any:
+    """Lets `tree_map` see into this subclass of dict, which it would take for a leaf."""
+    register_pytree_node(
+        cls,
+        lambda items: (list(items.values()), list(items)),
+        lambda values, keys: dict(zip(keys, values, strict=True)),
+        flatten_with_keys_fn=lambda items: ([(MappingKey(key), value) for key, value in items.items()], list(items)),
+    )
+    return cls
 
 
 def zero_owner(optimizer: Any, param: Tensor) -> int | None:

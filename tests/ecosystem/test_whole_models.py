@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import halfstep
+from halfstep.ops.portable import pieces
 from halfstep.optimizers.state import low_bits
 
 OPTIMIZERS = {
@@ -138,7 +139,7 @@ def test_a_weight_that_thaws_later_brings_its_bits():
 
 def test_kept_bits_hold_no_memory_longer_than_needed():
     models = [halfstep.cast_model(nn.Linear(4, 4)) for _ in range(2)]
-    extras = [weakref.ref(low_bits.record_of(model.weight).tensor) for model in models]
+    extras = [weakref.ref(low_bits.record_of(model.weight).kept["low_bits"]) for model in models]
     assert extras[0]().nbytes == 2 * 16
     halfstep.free_low_bits(models[0])
     del models[1]
@@ -151,7 +152,7 @@ def test_kept_bits_hold_no_memory_longer_than_needed():
 
 
 def test_casts_can_be_repeated_and_undone(monkeypatch):
-    monkeypatch.setattr(low_bits, "_PIECE", 20)
+    monkeypatch.setitem(pieces._PIECE_SIZES, "cpu", 20)
     model = Net()
     model().backward()
     expected = copy.deepcopy(model.state_dict())

@@ -43,10 +43,9 @@ def test_replicas_keep_every_bit():
     trained = [param for param in model.parameters() if param.requires_grad]
     assert_round_trips(model, ZeroRedundancyOptimizer(trained, halfstep.AdamW, lr=0, backend="fused"))
 
-    model = nn.parallel.DistributedDataParallel(halfstep.cast_model(network(seed=dist.get_rank())))
-    if dist.get_rank():
-        with pytest.warns(RuntimeWarning, match="same seed on every rank"):
-            halfstep.load_full_precision(model, halfstep.AdamW(model.parameters()))
+    for build in halfstep.AdamW, lambda params, lr: halfstep.MasterWeights(torch.optim.AdamW(params, lr)):
+        model = nn.parallel.DistributedDataParallel(halfstep.cast_model(network(seed=dist.get_rank())))
+        assert_round_trips(model, build(model.parameters(), lr=0))
 
 
 @on_ranks(2)

@@ -284,7 +284,7 @@ def test_without_any_one_wait_there_is_a_race(wait, virtual, monkeypatch):
     assert len(WAITS) == 6
     broken = dict(vars(staging))
     exec(inspect.getsource(staging.Staging).replace(wait, "pass"), broken)
-    for name in "run", "wait", "_empty", "_next_bay":
+    for name in "run", "wait", "_run", "_empty", "_next_bay":
         monkeypatch.setattr(staging.Staging, name, getattr(broken["Staging"], name))
     with pytest.raises(RuntimeError, match=r"^Race"):
         for shapes in SHAPES[:2], SHAPES[1:2]:  # more pieces than bays, and fewer

@@ -98,49 +98,35 @@ def test_a_run_that_restarts_its_moments_resumes_exactly():
 
 
 @scaled_moments
-@pytest.mark.parametrize("values", ["zeros", "ones", "halved"])
-def test_plain_floats_in_place_of_codes_are_converted_and_can_be_saved(moments, values):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("replacement", ["values", "cast codes"])
+def test_floats_in_place_of_codes_are_refused(moments, dtype, replacement):
     optimizer, state = trained(moments)
-    make = {"zeros": torch.zeros_like, "ones": torch.ones_like, "halved": lambda value: value / 2}[values]
-    plain = list(map(make, exported(optimizer)))
-    state.update(zip(KEYS, plain, strict=True))
-    assert all(map(torch.equal, exported(reloaded(optimizer, "fp32")), plain))
-    resumed = reloaded(optimizer, moments)
-    for value, expected in zip(exported(optimizer), plain, strict=True):
-        assert (value - expected).norm() <= (2e-3 if moments == "fp16" else 1e-5) * expected.norm()
-    for each in optimizer, resumed:
-        take_steps(each, [3])
-    assert snapshot(resumed) == snapshot(optimizer)
+    dtype = torch.bfloat16 if dtype == state["exp_avg"].dtype else dtype
+    state["exp_avg"] = (exported(optimizer)[0] if replacement == "values" else state["exp_avg"]).to(dtype)
+    weight = params_of(optimizer)[0].clone()
+    for use in optimizer.step, optimizer.state_dict, optimizer.export_state_dict:
+        with pytest.raises(ValueError, match=rf"parameter 0.*'exp_avg' as {dtype}.*set_moment"):
+            use()
+    assert torch.equal(params_of(optimizer)[0], weight)
 
 
 @scaled_moments
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
-def test_codes_that_were_only_cast_keep_their_meaning(moments, dtype):
-    (untouched, _), (optimizer, state) = trained(moments), trained(moments)
-    state.update({key: state[key].to(dtype) for key in KEYS})
-    assert all(map(torch.equal, exported(reloaded(optimizer, "fp32")), exported(untouched)))
-    runs = untouched, optimizer, reloaded(optimizer, moments)
-    for each in runs:
-        take_steps(each, [3])
-    assert snapshot(runs[0]) == snapshot(runs[1]) == snapshot(runs[2])
-
-
-def test_codes_that_were_masked_keep_their_meaning():
-    optimizer, state = trained("int8")
-    mask = (state["exp_avg"].abs() < 100).float()  # which drops every block's largest code
-    expected = exported(optimizer)[0] * mask
-    state["exp_avg"] = state["exp_avg"] * mask
-    assert torch.equal(exported(optimizer)[0], expected)
-
-
-@pytest.mark.parametrize("moments", ["int8", "int4"])
-def test_arithmetic_on_codes_is_refused(moments):
+def test_plain_moments_without_scales_are_converted(moments):
     optimizer, state = trained(moments)
-    state["exp_avg"] = 0.9 * state["exp_avg"]
-    before = snapshot(optimizer)
-    with pytest.raises(ValueError, match=r"'exp_avg' as int. codes.*export_state_dict"):
-        optimizer.step()
-    assert snapshot(optimizer) == before
+    plain = optimizer.export_state_dict()["state"][0]
+    state.clear()
+    state.update(plain)
+    for key, value in zip(KEYS, exported(optimizer), strict=True):
+        assert (value - plain[key]).norm() <= (2e-3 if moments == "fp16" else 1e-5) * plain[key].norm()
+
+
+@scaled_moments
+def test_codes_that_are_zeroed_in_place_stand_for_zeros(moments):
+    optimizer, state = trained(moments)
+    expected = exported(optimizer)[0]
+    state["exp_avg"][3] = expected[3] = 0
+    assert torch.equal(exported(optimizer)[0], expected)
 
 
 @pytest.mark.parametrize("saved_as", [torch.contiguous_format, torch.channels_last], ids=str)

@@ -41,7 +41,7 @@ def exact(model):
 
 @each_optimizer
 @pytest.mark.parametrize("first", ["split16", "MasterWeights"])
-@pytest.mark.parametrize("fate", ["alive", "dropped", "cleared"])
+@pytest.mark.parametrize("fate", ["alive", "dropped", "cleared", "entry cleared"])
 def test_the_next_optimizer_starts_from_every_bit(first, build, fate):
     model = layer()
     earlier = BUILDERS[first](model.parameters(), 1e-5)
@@ -49,6 +49,8 @@ def test_the_next_optimizer_starts_from_every_bit(first, build, fate):
     assert not torch.equal(learnt, model.weight.float())
     if fate == "cleared":
         earlier.state.clear()
+    elif fate == "entry cleared":
+        earlier.state[model.weight].clear()
     elif fate == "dropped":
         del earlier
         gc.collect()
@@ -98,6 +100,26 @@ def test_a_trial_that_is_rolled_back_leaves_no_trace(build, cast, order):
         for part, saved in list(zip((model, optimizer), torch.load(io.BytesIO(file.getvalue())), strict=True))[::order]:
             part.load_state_dict(saved)
     assert torch.equal(train(model, optimizer), train(plain, build(plain.parameters(), 1e-5)))
+
+
+@each_optimizer
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_weight_has_them_after_either_order_of_loading(build, order):
+    source, model = layer(cast=True), layer()
+    saver, loader = (build(each.parameters(), 1e-5) for each in (source, model))
+    learnt = train(source, saver)
+    for part, saved in [(model, source.state_dict()), (loader, saver.state_dict())][::order]:
+        part.load_state_dict(saved)
+    del loader, part
+    assert torch.equal(exact(model), learnt)
+
+
+def test_a_parameter_that_replaces_a_cast_one_gets_them():
+    model = layer(cast=True)
+    expected = exact(model)
+    model.weight = nn.Parameter(model.weight.detach().clone())
+    assert torch.equal(halfstep.AdamW(model.parameters()).full_precision(model.weight), expected)
+    assert not torch.equal(expected, model.weight.float())
 
 
 def test_a_weight_that_has_had_no_gradient_has_them_in_checkpoints_and_pickles():

@@ -168,7 +168,7 @@ def test_a_flattened_checkpoint_loads_under_another_pipeline_split(kind, named, 
 @pytest.mark.parametrize("layers", ["a", "ca", "dcba"])
 def test_another_split_does_not_hide_a_cast(layers, tmp_path):
     save_stages("int8", ["cd", "ab"], tmp_path)
-    with pytest.raises(ValueError, match=r"'[ab].weight'.*formats that it was saved in"):
+    with pytest.raises(ValueError, match=r"(int8|codes).*formats that it was saved in"):
         load_checkpoint(*build("fp32", layers), tmp_path, FLATTENED)
 
 
@@ -236,10 +236,10 @@ def test_a_note_beside_a_frozen_parameter_is_saved_and_loaded():
     assert target.state[params[0]] == {"note": "quantized"}
 
 
-def test_only_state_that_the_first_release_would_misread_has_a_new_version():
-    assert train(*build("int8", "a"))[1].state_dict()["param_groups"][0]["format_version"] == 2
-    model, optimizer = train(*build("fp32", "a"))
-    assert optimizer.state_dict()["param_groups"][0]["format_version"] == 1
-    optimizer.state[model["a"].bias]["grad_share"] = torch.tensor(0.5)
-    assert optimizer.state_dict()["param_groups"][0]["format_version"] == 1.1
-    optimizer.load_state_dict(optimizer.state_dict())
+@pytest.mark.parametrize("options", [None, FLATTENED], ids=["nested", "flattened"])
+def test_a_template_without_room_for_the_average_is_refused(options, tmp_path):
+    model = model_of("cd")
+    source = train(model, halfstep.AdamW(model.named_parameters(), weights="split8", ema_decay=0.9, backend="portable"))
+    dcp.save(get_optimizer_state_dict(*source, options=options), checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match=r"ema_offset.*ema_decay"):
+        load_checkpoint(*build("fp32", "cd"), tmp_path, options)

@@ -1,6 +1,4 @@
-"""`get_moment` and `set_moment`, raw edits of codes, and the state of other rules."""
-
-import warnings
+"""`get_moment` and `set_moment`, and the state of other rules."""
 
 import pytest
 import torch
@@ -55,29 +53,6 @@ def test_a_moment_is_zero_before_the_first_step_and_bad_values_are_refused():
         with pytest.raises(ValueError, match=message):
             optimizer.set_moment(param, name, values)
     assert snapshot(optimizer) == before
-
-
-@pytest.mark.parametrize("moments", ["fp16", "int8", "int4"])
-def test_a_raw_edit_of_codes_is_named_and_a_step_is_none(moments, backend):
-    optimizer, param = trained(backend, moments=moments)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        optimizer.reset_moments()
-        take_steps(optimizer, [3])
-        optimizer.load_state_dict(optimizer.state_dict())
-        take_steps(optimizer, [4])
-        optimizer.state[param]["exp_avg"].zero_()
-        take_steps(optimizer, [5])
-    optimizer.state[param]["exp_avg"][:, 10] = 0
-    with pytest.warns(RuntimeWarning, match=f"{moments} codes of 'exp_avg'.*set_moment"):
-        take_steps(optimizer, [6])
-
-
-def test_arithmetic_on_widened_fp16_codes_is_named():
-    optimizer, param = trained(moments="fp16")
-    optimizer.state[param]["exp_avg"] = 0.9 * optimizer.state[param]["exp_avg"].float()
-    with pytest.warns(RuntimeWarning, match="fp16 codes of 'exp_avg'"):
-        optimizer.step()
 
 
 @pytest.mark.parametrize(

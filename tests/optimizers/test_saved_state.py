@@ -222,6 +222,39 @@ def test_another_optimizers_state_is_refused():
         build().load_state_dict(sgd.state_dict())
 
 
+@pytest.mark.parametrize("moments", ["fp16", "int8", "int4"])
+@pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9})])
+@pytest.mark.parametrize("kind", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
+def test_torch_fails_on_codes_before_it_moves_a_weight(moments, name, options, kind):
+    ours = trained(values=[noise((33, 131), 0)], cls=getattr(halfstep, name), moments=moments, **options)
+    (param,) = params_of(ours)
+    before, stock = param.clone(), getattr(torch.optim, name)([param], **options)
+    stock.load_state_dict(through_a_file(ours))
+    stock.param_groups[0].update(kind)
+    with pytest.raises((TypeError, RuntimeError)):
+        stock.step()
+    assert torch.equal(param, before)
+
+
+def test_loading_leaves_an_earlier_state_dict_as_it_was():
+    optimizer, other = trained(), trained(lr=0.5, betas=(0.5, 0.5))
+    before, earlier = snapshot(optimizer), optimizer.state_dict()
+    optimizer.load_state_dict(other.state_dict())
+    optimizer.load_state_dict(earlier)
+    assert snapshot(optimizer) == before
+
+
+def test_loading_never_drops_an_average_in_silence():
+    stopped = trained(ema_decay=0.9)
+    stopped.param_groups[0]["ema_decay"] = None
+    with pytest.warns(UserWarning, match="moving average is dropped"):
+        build(params_of(stopped)).load_state_dict(stopped.state_dict())
+    averaging = build(params_of(stopped), ema_decay=0.5)
+    averaging.load_state_dict(stopped.state_dict())
+    assert averaging.param_groups[0]["ema_decay"] == 0.5
+    assert torch.equal(*(each.state[params_of(each)[0]]["ema_offset"] for each in (averaging, stopped)))
+
+
 def test_hooks_run_and_foreign_keys_survive():
     optimizer, calls = trained(), []
     optimizer.state[params_of(optimizer)[0]]["note"] = "kept"

@@ -1,0 +1,91 @@
+"""All that is needed for what earlier releases saved, and the format versions by which they refuse newer state.
+
+Before version 2, a moment of 8 or 4 bits was never relative to a root. Both kinds of codes have the same keys, shapes
+and dtypes, so only a group's version tells them apart. A group keeps its old version, and so its old formats, until
+the next step upgrades it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from halfstep.ops.formats.average import KEY, with_released_offset
+from halfstep.ops.formats.moments import scaled_formats
+from halfstep.ops.formats.storage import Storage
+from halfstep.ops.rule import Rule
+from halfstep.optimizers.common.options import Group
+from halfstep.optimizers.state.entry import State
+from halfstep.optimizers.state.moment_values import overwrite_moments, read_moment
+
+VERSION = 2
+_OLD_CODES = 1.2
+# A group has no room for a new key, so its version also says whether its average warms up.
+_WARMING_UP = {_OLD_CODES: 1.3, VERSION: 2.1}
+_VERSIONS = 1, 1.1, 1.2, 1.3, 2, 2.1
+
+
+def version_to_save(group: Group) -> float:
+    version = _OLD_CODES if is_old(group) else VERSION
+    return _WARMING_UP[version] if group.get("ema_decay") is not None and group.get("ema_warmup") else version
+
+
+def options_after_loading(saved_group: Group, group: Group) -> Group:
+    """What the saved group's version means for the group that continues it."""
+    version = saved_group.get("format_version", VERSION)
+    if version not in _VERSIONS:
+        raise ValueError(
+            f"The optimizer state has format version {version}, but this halfstep reads only versions "
+            f"{', '.join(map(str, _VERSIONS))}. Upgrade halfstep."
+        )
+    # Old codes stay as they are, unless loading has to convert them anyway.
+    keeps_codes = group["moments"] in ("int8", "int4") and saved_group.get("moments") == group["moments"]
+    options = {"format_version": min(version, VERSION) if keeps_codes else VERSION}
+    if saved_group.get("ema_decay") is not None:
+        options["ema_warmup"] = version in _WARMING_UP.values()
+    return options
+
+
+def is_old(group: Group) -> bool:
+    return bool(group.get("format_version", VERSION) < VERSION)
+
+
+def rule_as_stored(rule: Rule, group: Group) -> Rule:
+    """The rule whose formats are those of this group's state. The group may be a saved one."""
+    return _absolute(rule) if is_old(group) else rule
+
+
+def make_codes_relative(state: State, param: Tensor, storage: Storage, group: Group) -> None:
+    for form in storage.relative:
+        limit = read_moment(state, form.divisor, param).sqrt() * _largest_ratio(group, int(state["step"]))
+        value = read_moment(state, scaled_formats(form.key, squared=False)[form.name], param)
+        overwrite_moments(state, storage, {form.key: value.clamp(-limit, limit)}, param)
+
+
+def restored_average(entry: State, saved_group: Group) -> State:
+    """A saved entry with its average under the key, and in the dtype, of its format."""
+    is_whole = f"{KEY}=float32" in str(saved_group.get("state_formats"))  # and not its distance from the weight
+    if is_whole or not isinstance(stored := entry.get(KEY), Tensor):
+        return entry
+    if stored.dtype == torch.float32:  # a distributed checkpoint has cast it to the dtype of the loader's own
+        return {**entry, KEY: stored.half()}
+    return with_released_offset(entry) if saved_group.get("format_version", 1) < 1.2 else entry
+
+
+@functools.lru_cache(maxsize=256)
+def _absolute(rule: Rule) -> Rule:
+    return replace(rule, moments=tuple(replace(moment, relative_to=None) for moment in rule.moments))
+
+
+def _largest_ratio(group: Group, step: int) -> float:
+    """The old codes of a quiet element could be far too large for its root, and each step was bounded to match."""
+    if len(group.get("betas", ())) != 2 or step == 0:
+        return torch.finfo(torch.float16).max
+    beta1, beta2 = map(float, group["betas"])
+    gain = 1 if group.get("grad_averaging", True) else 1 / (1 - beta1)
+    largest_step = gain * max(4.9, 1.25 * (1 - beta1) / math.sqrt(1 - beta2))
+    return largest_step * (1 - beta1**step) / math.sqrt(1 - beta2**step)
