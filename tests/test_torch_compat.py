@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import halfstep
 from halfstep import torch_compat as compat
+from halfstep.ops.offload.host_dict import HostDict
 
 
 @pytest.fixture
@@ -144,10 +145,13 @@ def test_the_cpus_products_can_be_asked_about():
     assert compat.cpu_multiplies(torch.float32)
 
 
-def test_fake_tensors_are_tracked():
-    with compat.fake_tensor_mode(), compat.memory_tracker_class()() as tracker:
+def test_a_fake_tensor_has_a_storage_that_lasts_as_long_as_it_does():
+    with compat.fake_tensor_mode():
         tensor = torch.empty(1 << 40, dtype=torch.uint8)
-    assert tracker.get_tracker_snapshot("peak")[tensor.device]["Total"] == 1 << 40
+    storage = weakref.ref(tensor.untyped_storage())
+    assert storage().nbytes() == 1 << 40
+    del tensor
+    assert storage() is None
 
 
 def test_shards_are_reached_and_made(mesh):
@@ -162,6 +166,12 @@ def test_shards_are_reached_and_made(mesh):
         torch.int8,
         sharded.placements,
     ) and made.to_local().is_meta
+
+
+def test_sharded_modules_are_found_and_a_dicts_subclass_is_walked(mesh):
+    model = fully_shard(nn.Linear(2, 2), mesh=mesh)
+    assert model in compat.fully_sharded_modules()
+    assert compat.tree_map_only(int, str, HostDict({"a": 1})) == {"a": "1"}
 
 
 def test_the_first_fsdp_and_zero_are_recognised(mesh):

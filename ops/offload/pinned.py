@@ -29,16 +29,13 @@ class _Pages(mmap.mmap):
                 torch.cuda.cudart().cudaHostUnregister(address)
 
 
-def host_copy(tensor: Tensor, device: torch.device, order: tuple[int, ...] | None = None) -> Tensor:
-    """A copy for `device` to work on, contiguous in this order of dimensions. Raises MemoryError.
+def host_copy(tensor: Tensor, device: torch.device) -> Tensor:
+    """A contiguous copy for `device` to work on. Raises MemoryError.
 
     It is pinned as far as the system allows, which on Windows is half of its memory.
     """
-    order = order or tuple(range(tensor.dim()))
     with torch.inference_mode(False), torch.no_grad():
-        flat = _empty(tensor.nbytes, device).view(tensor.dtype)
-        walked = flat.view([tensor.shape[dim] for dim in order])
-        return walked.permute(*map(order.index, range(len(order)))).detach().copy_(tensor)
+        return _empty(tensor.nbytes, device).view(tensor.dtype).view(tensor.shape).detach().copy_(tensor)
 
 
 def is_on_host_for(tensor: Tensor, device: torch.device) -> bool:

@@ -51,7 +51,8 @@ class OffloadedEntry(Entry):
 
     def __setitem__(self, key: str, value: Any) -> None:
         """Lightning moves each tensor to the GPU after loading, where all of them would not fit."""
-        super().__setitem__(key, on_host(value) if _is_on_host(self.get(key)) else value)
+        old = self.get(key)
+        super().__setitem__(key, on_host(value) if _is_on_host(old) and old.dim() else value)
 
     def pop(self, *arguments: Any) -> Any:
         self.wait()

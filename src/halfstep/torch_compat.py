@@ -189,9 +189,3 @@ def fake_tensor_mode() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True)
-
-
-def memory_tracker_class() -> Any:
-    from torch.distributed._tools.mem_tracker import MemTracker
-
-    return MemTracker

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import halfstep
@@ -171,10 +172,9 @@ def test_values_are_read_and_written_as_ever(gpu):
 
 
 @pytest.mark.parametrize("mode", ["native", "int8"])
-def test_ctrl_c_between_two_pieces_loses_nothing(mode, gpu, monkeypatch):
+def test_after_ctrl_c_between_two_pieces_only_a_checkpoint_goes_on(mode, gpu, monkeypatch):
     ours, theirs = (train(build(gpu, gradients=mode, **INT8, **options), [1]) for options in (SMALL_BUFFER, {}))
-    backward(ours, 5), backward(theirs, 5)
-    theirs.step()
+    backward(ours, 5)
     run, calls = staging.Staging.run, iter(range(100))
 
     def run_and_press(self, transfers, launch):
@@ -185,8 +185,13 @@ def test_ctrl_c_between_two_pieces_loses_nothing(mode, gpu, monkeypatch):
     monkeypatch.setattr(staging.Staging, "run", run_and_press)
     with pytest.raises(KeyboardInterrupt):
         ours.step()
-    ours.step()
-    assert_same(ours, theirs)
+    with pytest.raises(RuntimeError, match="failed while it was writing"):
+        ours.step()
+    for param, saved in zip(params_of(ours), params_of(theirs), strict=True):
+        param.data.copy_(saved)
+    ours.load_state_dict(theirs.state_dict())
+    ours.zero_grad()
+    assert_same(train(ours, [3]), train(theirs, [3]))
 
 
 @pytest.mark.virtual_gpu
@@ -238,7 +243,7 @@ def test_the_state_never_comes_to_the_device(virtual):
 def test_pinned_memory_is_exact_and_is_given_back(virtual):
     gc.collect()
     before = virtual_gpu.pinned_bytes()
-    optimizer = train(build(virtual, gradients="int8", **INT8, **SMALL_BUFFER), [1])
+    optimizer = train(build(virtual, gradients="int8", max_grad_norm=None, **INT8, **SMALL_BUFFER), [1])
     assert virtual_gpu.pinned_bytes() - before == optimizer.memory_use().host
     del optimizer
     gc.collect()
@@ -250,9 +255,11 @@ def test_a_lack_of_host_memory_is_explained_and_loses_nothing(virtual, monkeypat
     ours, theirs = (build(virtual, **INT8, **options) for options in (SMALL_BUFFER, {}))
     backward(ours, 1), backward(theirs, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(host_memory, "available_host_bytes", lambda: 1000)
+        patch.setattr(host_memory, "available_host_bytes", lambda: 310_000)  # enough for any one weight's state
+        patch.setattr(host_memory, "total_host_bytes", lambda: 310_000)
         with pytest.raises(MemoryError, match=r"needs 0.000\d+ GB.*available.*'int4'"):
             ours.step()
+        assert not any(ours.state.values())
     ours.step(), theirs.step()
     assert_same(ours, theirs)
 
@@ -268,6 +275,94 @@ def test_beyond_what_the_system_pins_the_state_is_pageable_and_stays_in_place(vi
         train(ours, [2]).prepare()
     assert {id(t) for entry in ours.state.values() for t in entry.values()} >= set(map(id, on_host))
     assert_same(ours, train(build(virtual, **INT8), [1, 2]))
+
+
+def host_tensors(optimizer):
+    return [tensor for entry in optimizer.state.values() for tensor in entry.values() if tensor.is_cpu]
+
+
+@pytest.mark.virtual_gpu
+def test_loading_fills_the_pinned_state_in_place_even_from_its_own_tensors(virtual):
+    ours, theirs = (train(build(virtual, shapes=SHAPES[1:2] * 2, **INT8, **SMALL_BUFFER), [seed]) for seed in (1, 2))
+    before = host_tensors(ours)
+    ours.load_state_dict(theirs.state_dict())
+    assert list(map(id, host_tensors(ours))) == list(map(id, before))
+    swapped = ours.state_dict()
+    swapped["param_groups"][0]["params"].reverse()
+    ours.load_state_dict(swapped)
+    torch.testing.assert_close(host_tensors(ours)[:5], host_tensors(theirs)[5:], rtol=0, atol=0)
+    torch.testing.assert_close(host_tensors(ours)[5:], host_tensors(theirs)[:5], rtol=0, atol=0)
+
+
+@pytest.mark.virtual_gpu
+@pytest.mark.parametrize("library", ["lightning", "accelerate"])
+def test_a_framework_that_moves_the_state_brings_one_weights_at_a_time(library, virtual):
+    ours, theirs = (train(build(virtual, shapes=SHAPES[1:2] * 6, **INT8, **SMALL_BUFFER), [1]) for _ in range(2))
+    with virtual_gpu.counting() as counts:
+        before = torch.cuda.memory_allocated()
+        if library == "lightning":
+            pytest.importorskip("lightning.fabric.utilities.optimizer")._optimizer_to_device(ours, virtual)
+        else:
+            ours.load_state_dict(pytest.importorskip("accelerate.optimizer").move_to_device(ours.state_dict(), virtual))
+    assert counts.peak - before < ours.memory_use().host / 4
+    assert_same(train(ours, [2]), train(theirs, [2]))
+    assert all(tensor.is_pinned() for tensor in host_tensors(ours))
+
+
+@pytest.mark.virtual_gpu
+def test_a_full_state_dict_resumes_on_the_host(virtual, fake_ranks):
+    model = fully_shard(nn.Linear(256, 256).to(virtual, torch.bfloat16), mesh=fake_ranks(1))
+    saver, loader = (halfstep.AdamW(model.parameters(), **INT8, **SMALL_BUFFER) for _ in range(2))
+    model(noise((2, 256), 0).to(virtual, torch.bfloat16)).sum().backward()
+    saver.step(), saver.zero_grad()
+    saved = get_optimizer_state_dict(model, saver, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_optimizer_state_dict(model, loader, saved, options=options)
+    codes = [each.state[model.weight]["exp_avg"].to_local() for each in (saver, loader)]
+    assert torch.equal(*codes) and codes[1].is_pinned()
+
+
+@pytest.mark.virtual_gpu
+def test_optimizers_share_one_staging_area(virtual):
+    first = train(build(virtual, shapes=SHAPES[1:2], **INT8, **SMALL_BUFFER), [1])
+    second = build(virtual, shapes=SHAPES[1:2], **INT8, **SMALL_BUFFER)
+    before = torch.cuda.memory_allocated()
+    train(second, [1])
+    assert torch.cuda.memory_allocated() - before < first.memory_use().staging / 10
+    assert_same(train(first, [2]), train(second, [2]))
+
+
+@pytest.mark.virtual_gpu
+@pytest.mark.parametrize("wraps", [False, True], ids=["fused", "MasterWeights"])
+def test_the_low_bits_outlive_their_optimizer_on_the_host(wraps, virtual):
+    model = nn.Linear(256, 256, bias=False).to(virtual, torch.bfloat16)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    optimizer = halfstep.SGD(model.parameters(), lr=1e-5, backend="portable")
+    optimizer = halfstep.MasterWeights(optimizer) if wraps else optimizer
+    backward(optimizer, 1)
+    optimizer.step(), optimizer.zero_grad()
+    learnt = optimizer.full_precision(model.weight).cpu()
+    del optimizer
+    gc.collect()
+    assert torch.cuda.memory_allocated() - before < 10_000
+    assert torch.equal(halfstep.full_precision_state_dict(model, device="cpu")["weight"], learnt)
+
+
+def test_the_hosts_memory_is_that_of_the_tightest_container(monkeypatch):
+    files = {
+        "/proc/meminfo": "MemTotal: 64000000 kB\nMemAvailable: 60000000 kB\n",
+        "/proc/self/cgroup": "0::/job/step\n",
+        "/sys/fs/cgroup/job/step/memory.max": "max\n",
+        "/sys/fs/cgroup/job/memory.max": "20000000000\n",
+        "/sys/fs/cgroup/job/memory.current": "9000000000\n",
+        "/sys/fs/cgroup/job/memory.stat": "anon 5000000000\ninactive_file 3000000000\nactive_file 1000000000\n",
+    }
+    monkeypatch.setattr(host_memory, "_text", lambda file: files.get(file.as_posix(), ""))
+    assert (host_memory.total_host_bytes(), host_memory.available_host_bytes()) == (20e9, 15e9)
+    host_memory.require_host_memory(14e9)
+    with pytest.raises(MemoryError, match="only 14 GB"):
+        host_memory.require_host_memory(14.1e9)
 
 
 def test_a_buffer_that_is_too_small_says_what_would_do(gpu):
