@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,9 +15,6 @@ from halfstep.optimizers.master_weights.copies import Master
 from halfstep.optimizers.master_weights.state_view import MASTER_KEY
 from halfstep.optimizers.state import arrival, low_bits
 from halfstep.optimizers.state.matching import aligned, comparable, names_of
-
-if TYPE_CHECKING:
-    from halfstep.optimizers.master_weights.optimizer import MasterWeights
 
 STATE_VERSION = 1
 # It lives in the groups, which are all that a distributed checkpoint keeps besides the state.
@@ -32,7 +29,7 @@ class _Header(NamedTuple):
     flat_names: list[str] | None = None  # the parameters that its flat masters join
 
 
-def state_dict_of(wrapper: MasterWeights) -> dict[str, Any]:
+def state_dict_of(wrapper: Any) -> dict[str, Any]:
     inner = wrapper.optimizer.state_dict()
     keys, groups = _keys(inner), []
     state = {key: entry for key, entry in inner["state"].items() if not (isinstance(key, int) and entry == {})}
@@ -49,7 +46,7 @@ def state_dict_of(wrapper: MasterWeights) -> dict[str, Any]:
     return saved
 
 
-def load_into(wrapper: MasterWeights, state_dict: Any) -> None:
+def load_into(wrapper: Any, state_dict: Any) -> None:
     """Nothing changes unless all of it fits."""
     masters = wrapper._masters
     _check_count(state_dict, masters)
