@@ -63,6 +63,17 @@ def count(gradients: str, options: argparse.Namespace) -> list[Row]:
     ]
 
 
+def report(title: str, rows: list[Row]) -> bool:
+    """Prints the rows, and returns whether any has missed its target."""
+    print(f"\n{title:<36}{'count':>8}{'at most':>9}")
+    missed = False
+    for label, value, limit in rows:
+        over = limit is not None and value > limit
+        print(f"{label:<36}{value:>8.3f}{'' if limit is None else f'{limit:9.3f}'}{'  MISSED' * over}", flush=True)
+        missed |= over
+    return missed
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=40)
@@ -72,11 +83,7 @@ def main() -> int:
     virtual_gpu.install()
     print(f"Bytes for each of {options.layers * options.width**2:,} parameters, counted on the virtual GPU")
     for gradients, title in ("release", "gradients=release"), ("int8", "gradients=int8, two batches"):
-        print(f"\n{title:<36}{'count':>8}{'at most':>9}")
-        for label, value, limit in count(gradients, options):
-            over = limit is not None and value > limit
-            print(f"{label:<36}{value:>8.3f}{'' if limit is None else f'{limit:9.3f}'}{'  MISSED' * over}", flush=True)
-            missed |= over
+        missed |= report(title, count(gradients, options))
     return missed
 
 
