@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import gc
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,15 +28,21 @@ def peak_bytes(work: Callable[[], Result], device: torch.device) -> tuple[int, R
         torch.cuda.reset_peak_memory_stats(device)
         before, result = torch.cuda.memory_allocated(device), work()
         return torch.cuda.max_memory_allocated(device) - before, result
+    with off_the_heap():
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before, result = _resident("VmRSS"), work()
+        return _resident("VmHWM") - before, result
+
+
+@contextmanager
+def off_the_heap() -> Iterator[None]:
+    """Inside, each tensor has pages of its own, which go back to the system when it is freed."""
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 1 << 16)
     libc.malloc_trim(0)  # or the work would reuse freed memory that is still resident
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before, result = _resident("VmRSS"), work()
-    peak = _resident("VmHWM") - before
+    yield
     libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
     libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_FROM_HEAP)
-    return peak, result
 
 
 def _resident(field: str) -> int:

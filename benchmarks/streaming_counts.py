@@ -26,6 +26,7 @@ from unittest import mock
 
 import torch
 from offload_counts import Row, report, virtual_gpu
+from peaks import off_the_heap
 from torch import Tensor
 
 import halfstep
@@ -48,7 +49,7 @@ def llama(*shape: int) -> Any:
 
 
 def loss_of(model: Any, length: int = 16) -> Tensor:
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
     tokens = torch.arange(length)[None]
     return model.train()(tokens, labels=tokens, use_cache=False).loss
 
@@ -144,9 +145,11 @@ def whole_job(folder: str) -> dict[str, int]:
     def load() -> None:
         job["model"] = halfstep.stream_weights(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16))
         job["optimizer"] = optimizer_for(job["model"])
+        job["optimizer"].prepare()
 
+    @off_the_heap()  # the virtual GPU takes its memory from the heap, and would leave holes that no real one does
     def train() -> None:
-        for _ in range(3):
+        for _ in range(2):
             loss_of(job["model"]).backward()
             job["optimizer"].step()
             job["optimizer"].zero_grad()

@@ -47,6 +47,8 @@ def will_stream(trainer: Any, asked: bool) -> bool:
     """Returns whether the weights are to be streamed, or are already. Refuses what cannot go with that."""
     if not (is_streamed(trainer.model) or (asked and trainer.args.device.type == "cuda")):
         return False
+    if not hasattr(trainer, "is_distributed_loading_by_transformers"):
+        raise ConfigError("stream_weights needs a later version of transformers. It is tested with 5.27.")
     if trainer.args.fsdp or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         raise ConfigError("stream_weights shards the model itself. Turn fsdp and deepspeed off.")
     if trainer.is_model_parallel or trainer.args.n_gpu > 1:
