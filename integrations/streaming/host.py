@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from halfstep.ops.offload.pinned import host_copy
 from halfstep.ops.tensors.memory import return_freed_memory
 from halfstep.ops.tensors.sharding import is_sharded, local_part, placed_like
-from halfstep.torch_compat import convert_tensors, never_compiled, replace_conversion
+from halfstep.torch_compat import convert_tensors, replace_conversion
 
 Convert = Callable[[Tensor], Tensor]
 
@@ -38,14 +38,6 @@ def stay_on_host(model: nn.Module) -> None:
         return original(_unchanged, recurse)
 
     replace_conversion(model, conversion)
-
-
-def finish_reading_weights(model: nn.Module, units: list[nn.Module]) -> None:
-    """Has the forward pass end only once its copies have. The host may change the weights next, as for the average."""
-    copied = torch.cuda.Event()
-    for module in units:
-        module.register_forward_pre_hook(never_compiled(lambda *_: copied.record()))
-    model.register_forward_hook(never_compiled(lambda *_: copied.synchronize()))
 
 
 def use_plain_state_dicts(model: nn.Module, ranks: int) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from halfstep.torch_compat import after_backward, current_backward, never_compiled, tree_leaves
+from halfstep.integrations.streaming.passes import before_backward_of
+from halfstep.torch_compat import after_backward, current_backward, never_compiled
 
 
 class Prefetcher:
@@ -50,10 +51,7 @@ class Prefetcher:
         if self._called is None:
             return
         before = self._called[-2] if len(self._called) > 1 else None
-        outputs = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
-        if outputs:
-            hook = functools.partial(self._before_backward, layer, before)
-            torch.autograd.graph.register_multi_grad_hook(outputs, hook, mode="any")
+        before_backward_of(output, functools.partial(self._before_backward, layer, before))
 
     @never_compiled
     def _end_forward(self, *_: Any) -> None:
@@ -61,8 +59,7 @@ class Prefetcher:
         self._called = None
         self._drop_unused()
 
-    @never_compiled
-    def _before_backward(self, layer: nn.Module, before: nn.Module | None, _: Tensor) -> None:
+    def _before_backward(self, layer: nn.Module, before: nn.Module | None) -> None:
         if self._backward != current_backward():
             self._backward = current_backward()
             after_backward(self._drop_unused)

@@ -11,6 +11,7 @@ from torch import nn
 from halfstep.errors import ConfigError
 from halfstep.integrations.casting import is_plain_float
 from halfstep.integrations.streaming import gradients, host
+from halfstep.integrations.streaming.passes import PassGuard
 from halfstep.integrations.streaming.prefetch import Prefetcher
 from halfstep.integrations.streaming.units import Layers, find_layers, named_layers, separable, units_of
 from halfstep.integrations.wrappers import plain_model
@@ -77,7 +78,7 @@ def stream_layers(model: nn.Module, layers: list[nn.Module], reduce_dtype: torch
     _hide_fsdp_name(model)
     host.stay_on_host(model)
     host.use_plain_state_dicts(model, mesh.size())
-    host.finish_reading_weights(model, units)
+    PassGuard(model, units)
     if mesh.size() == 1:
         Prefetcher(model, _outermost(layers))
     if hasattr(model, "generate"):  # PEFT's, and that of a model with an encoder, pass by the model's own forward

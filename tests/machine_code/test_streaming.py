@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import threading
 
 import pytest
 import torch
@@ -140,6 +141,35 @@ def test_layers_may_be_skipped_repeated_and_reordered():
     assert_same(*results, tolerance=1e-6)
 
 
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize("mishap", ["forward", "backward", "inference"])
+def test_a_pass_that_failed_or_only_inferred_leaves_no_trace(mishap):
+    def fail_in_backward(layer, inputs, output):
+        output.register_hook(out_of_memory)
+
+    results = []
+    for streamed in True, False:
+        model, optimizer = job(streamed)
+        if mishap == "inference":
+            with torch.inference_mode():
+                model(batch(0))
+        else:
+            hook = out_of_memory if mishap == "forward" else fail_in_backward
+            with model.blocks[1].up.register_forward_hook(hook), pytest.raises(torch.OutOfMemoryError):
+                model(batch(0)).backward()
+            optimizer.zero_grad()
+        if mishap == "backward" and streamed and not hasattr(model, "reset_iter_state"):
+            with pytest.raises(RuntimeError, match="cannot go on"):
+                model(batch(0))
+            return
+        train(model, optimizer, range(2))
+        results.append(weights_of(model, optimizer))
+    assert_same(*results, tolerance=1e-6)
+
+
 def test_fp32_modules_of_a_16_bit_model_are_streamed_too():
     results = []
     for streamed in True, False:
@@ -157,13 +187,34 @@ def test_fp32_modules_of_a_16_bit_model_are_streamed_too():
 def test_the_gpu_holds_two_layers_and_the_host_pins_no_more_than_the_weights():
     gc.collect()
     before, pinned = torch.cuda.memory_allocated(), virtual_gpu.pinned_bytes()
+    planned = halfstep.plan_memory(Model(depth=12, reentrant=False), lambda model: model(batch(0)), reserve=0)[-1]
     model, optimizer = job(True, Model(depth=12, reentrant=False), gradients="release")
     assert virtual_gpu.pinned_bytes() - pinned == sum(local_part(param).nbytes for param in model.parameters())
     with virtual_gpu.counting() as counts:
         train(model.to("cuda"), optimizer, range(2))
     layer = sum(local_part(param).nbytes for param in model.blocks[0].parameters())
     assert counts.peak - before < 4 * layer + 2 * 2 * WORDS * WIDTH + 50_000  # the last are activations
+    assert 0.85 * planned.device_bytes < counts.peak - before <= planned.device_bytes
     assert counts.unpinned < 1000  # the batches
+
+
+@pytest.mark.parametrize("gradients", ["release", "int8"])
+def test_backward_leaves_every_wait_to_another_thread(gradients, monkeypatch):
+    model, optimizer = job(True, gradients=gradients, max_grad_norm=1.0)
+    train(model, optimizer, range(1))
+    losses = [model(batch(number)) for number in range(1 if gradients == "release" else 2)]
+    threads, synchronize = [], torch.cuda.Event.synchronize
+
+    def noted(event):
+        threads.append(threading.current_thread().name)
+        synchronize(event)
+
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", noted)
+    with virtual_gpu.counting() as counts:
+        for loss in losses:
+            loss.backward()
+        optimizer.step()
+    assert counts.syncs == sum(name.startswith("halfstep") for name in threads) > 0
 
 
 def test_it_goes_on_when_the_system_pins_no_more():
