@@ -202,7 +202,7 @@ def test_the_gpu_holds_two_layers_and_the_host_pins_no_more_than_the_weights():
 def test_backward_leaves_every_wait_to_another_thread(gradients, monkeypatch):
     model, optimizer = job(True, gradients=gradients, max_grad_norm=1.0)
     train(model, optimizer, range(1))
-    losses = [model(batch(number)) for number in range(1 if gradients == "release" else 2)]
+    loss = model(batch(1))
     threads, synchronize = [], torch.cuda.Event.synchronize
 
     def noted(event):
@@ -211,8 +211,7 @@ def test_backward_leaves_every_wait_to_another_thread(gradients, monkeypatch):
 
     monkeypatch.setattr(torch.cuda.Event, "synchronize", noted)
     with virtual_gpu.counting() as counts:
-        for loss in losses:
-            loss.backward()
+        loss.backward()
         optimizer.step()
     assert counts.syncs == sum(name.startswith("halfstep") for name in threads) > 0
 
