@@ -3,6 +3,8 @@
 By default it needs no GPU. The tensors are on the CPU, and a stub in place of the driver only counts the launches. That
 leaves out the driver's own time and all work with streams, which --device cuda includes. The time of backward itself is
 taken off.
+
+--beside CHECKOUT also times the halfstep of another checkout, in a process of its own, in alternate rounds.
 """
 
 from __future__ import annotations
@@ -10,9 +12,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
+import os
+import subprocess
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -96,25 +102,78 @@ def seconds_of(action: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
-def measure(gradients: str, mesh: DeviceMesh | None, stub: StubDriver, options: argparse.Namespace) -> float:
-    """The least seconds that a step adds to backward. The stub is left with the launches of one step."""
+def rounds_of(case: str, stub: StubDriver, options: argparse.Namespace) -> Iterator[tuple[float, float]]:
+    """The seconds of backward with a step, and of backward alone. The stub is left with the launches of that step."""
+    gradients, sharded = CASES[case]
+    mesh = None
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if sharded:
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+        mesh = init_device_mesh(options.device.type, (2,))
     params, untrained = ([tensor.requires_grad_() for tensor in tensors(options.device, mesh)] for _ in range(2))
     settings = {"moments": "int8", "weights": "split8", "max_grad_norm": 1.0, "backend": "fused"}
     optimizer = halfstep.AdamW(params, gradients=gradients, **settings)
-    places = itertools.cycle([tensors(options.device, mesh) for _ in range(1 + options.moving)])
-    whole, bare = [], []
-    for grads in itertools.islice(places, options.rounds + 2):
+    for grads in itertools.cycle([tensors(options.device, mesh) for _ in range(1 + options.moving)]):
         stub.launches.clear()
-        for group, times in (params, whole), (untrained, bare):
+        times = []
+        for group in params, untrained:
             if options.device.type == "cuda":
                 torch.cuda.synchronize()
-            seconds = seconds_of(Deliver.apply(grads, *group).backward)
-            times.append(seconds * (gradients != "native"))
+            times.append(seconds_of(Deliver.apply(grads, *group).backward) * (gradients != "native"))
             if group is params:
                 times[-1] += seconds_of(optimizer.step)
             for param in group:
                 param.grad = None
-    return min(whole[2:]) - min(bare[2:])
+        yield times[0], times[1]
+
+
+def rounds_beside(case: str, other: subprocess.Popen[str]) -> Iterator[tuple[float, float]]:
+    assert other.stdin and other.stdout
+    while True:
+        print(case, file=other.stdin, flush=True)
+        whole, bare = map(float, other.stdout.readline().split())
+        yield whole, bare
+
+
+def serve(stub: StubDriver, options: argparse.Namespace) -> None:
+    """Runs one round of each case that the standard input names."""
+    for case, requests in itertools.groupby(map(str.strip, sys.stdin)):
+        for _, times in zip(requests, rounds_of(case, stub, options), strict=False):
+            print(*times, flush=True)
+
+
+def milliseconds(rounds: list[tuple[float, float]]) -> float:
+    """The least that a step adds to backward, after two rounds of warming up."""
+    whole, bare = zip(*rounds[2:], strict=True)
+    return 1000 * (min(whole) - min(bare))
+
+
+def report(stub: StubDriver, options: argparse.Namespace) -> None:
+    on_gpu = options.device.type == "cuda"
+    hardware = torch.cuda.get_device_name(options.device) if on_gpu else "A stub driver"
+    print(f"{hardware}, torch {torch.__version__}, {len(SHAPES)} tensors, the best of {options.rounds} rounds")
+    print(f"{'case':<18}{'ms':>7}{'  beside  ratio' * bool(options.beside)}{'' if on_gpu else 'launches':>10}")
+    with contextlib.ExitStack() as stack:
+        other = None
+        if options.beside:
+            command = [
+                sys.executable,
+                __file__,
+                "--serve",
+                f"--device={options.device}",
+                *["--moving"] * options.moving,
+            ]
+            environment = {**os.environ, "PYTHONPATH": str(options.beside / "src")}
+            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            other = stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
+        for case in options.cases or CASES:
+            sides = [rounds_of(case, stub, options), *([rounds_beside(case, other)] if other else [])]
+            rounds = list(itertools.islice(zip(*sides, strict=False), options.rounds + 2))
+            ours, *theirs = (milliseconds(list(side)) for side in zip(*rounds, strict=True))
+            beside = "".join(f"{figure:>8.2f}{ours / figure:>7.2f}" for figure in theirs)
+            kernels = ", ".join(f"{kernel} {count}" for kernel, count in Counter(stub.launches).most_common())
+            print(f"{case:<18}{ours:>7.2f}{beside}{len(stub.launches) or '':>10}  {kernels}", flush=True)
 
 
 def main() -> None:
@@ -123,27 +182,18 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--moving", action="store_true", help="give the gradients other addresses in each step")
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="another checkout of halfstep to compare with")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options, stub = parser.parse_args(), StubDriver()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {unknown.pop()}; choose from {', '.join(CASES)}")
     if options.rounds < 1:
         parser.error("--rounds must be positive")
+    if options.beside and not (options.beside / "src" / "halfstep").is_dir():
+        parser.error(f"{options.beside} is no checkout of halfstep")
 
-    on_gpu = options.device.type == "cuda"
-    hardware = torch.cuda.get_device_name(options.device) if on_gpu else "A stub driver"
-    print(f"{hardware}, torch {torch.__version__}, {len(SHAPES)} tensors, the best of {options.rounds} rounds")
-    print(f"{'case':<18}{'ms':>7}{'' if on_gpu else 'launches':>10}")
-    with contextlib.nullcontext() if on_gpu else driven_by(stub):
-        for name in options.cases or CASES:
-            (gradients, sharded), mesh = CASES[name], None
-            if sharded:
-                dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-                mesh = init_device_mesh(options.device.type, (2,))
-            seconds = measure(gradients, mesh, stub, options)
-            kernels = ", ".join(f"{kernel} {count}" for kernel, count in Counter(stub.launches).most_common())
-            print(f"{name:<18}{1000 * seconds:>7.2f}{len(stub.launches) or '':>10}  {kernels}", flush=True)
-            if sharded:
-                dist.destroy_process_group()
+    with contextlib.nullcontext() if options.device.type == "cuda" else driven_by(stub):
+        (serve if options.serve else report)(stub, options)
 
 
 if __name__ == "__main__":
