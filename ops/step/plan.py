@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
@@ -15,6 +15,7 @@ from halfstep.ops.step.launch import Total
 from halfstep.ops.step.ranks import shard_sum_for
 from halfstep.ops.step.result import StepResult
 from halfstep.ops.step.slot import Slot
+from halfstep.ops.step.watch import Watch
 from halfstep.ops.tensors.sharding import is_sharded, local_part
 
 # Enough for the buckets of a released backward pass. Where the set changes at every step, the oldest goes.
@@ -32,6 +33,7 @@ class Plan:
         self.slots: dict[int, Slot] = {}
         self.any_sharded = False
         self._apart = apart
+        self._watches: dict[int, Watch] = {}
         self._numbers: dict[Any, int] = {}
         self._selections: dict[tuple[int, ...], Selection] = {}
 
@@ -50,11 +52,26 @@ class Plan:
         traits = slot.backend, slot.rule, (slot.storage, slot.then and slot.then.storage)
         slot.kind = tuple(self._numbers.setdefault(trait, len(self._numbers)) for trait in traits)
         self.slots[slot.index] = slot
+        self._watches[slot.index] = Watch([slot], [source])
         self.any_sharded |= is_sharded(slot.param)
 
     def unbind(self, index: int) -> None:
         if self.slots.pop(index, None) is not None:
             self._selections.clear()
+
+    def stale_among(self, sources: Mapping[int, Tensor]) -> list[int]:
+        """The indices whose slot is missing, or was made for other tensors."""
+        known = self._selections.get(tuple(sources))
+        if known and known.watch and known.watch.is_current(sources.values()):
+            return []
+        stale = [
+            index
+            for index, source in sources.items()
+            if not (index in self.slots and self._watches[index].is_current([source]))
+        ]
+        if known and not stale:  # one check of them all is quicker, but worth making only if they come again
+            known.watch = Watch([self.slots[index] for index in sources], sources.values())
+        return stale
 
     def select(self, indices: Iterable[int]) -> Selection:
         key = tuple(indices)
@@ -78,6 +95,7 @@ class Selection:
 
     def __init__(self, slots: Sequence[Slot], shard_sum: Total | None) -> None:
         self.shard_sum = shard_sum
+        self.watch: Watch | None = None
         self.params = [slot.param for slot in slots]
         self.device = local_part(self.params[0]).device
         kinds = [list(kind) for _, kind in groupby(sorted(slots, key=_kind), _kind)]

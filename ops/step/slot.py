@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import repeat
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,9 +14,7 @@ from halfstep.ops.formats.storage import Storage
 from halfstep.ops.formats.weights import Output
 from halfstep.ops.rule import Rule, TwoStageRule
 from halfstep.ops.step.launch import Launch
-from halfstep.ops.tensors.fingerprint import Fingerprint
-from halfstep.ops.tensors.layout import addresses_of, is_addressable
-from halfstep.ops.tensors.sharding import is_sharded, local_part, local_parts
+from halfstep.ops.tensors.sharding import is_sharded, local_part
 
 
 class Stage(NamedTuple):
@@ -67,9 +64,6 @@ class Slot:
     gradient_scales: Tensor | None = None  # where the gradient is held in 8 bits
     then: Slot | None = None  # the second stage of a `TwoStageRule`
     kind: tuple[int, ...] = ()  # the plan's numbers for its backend, its rule and its kernel
-    _keys: list[str] = field(default_factory=list)
-    _fingerprint: Any = None
-    _addresses: list[int] | None = None
 
     @property
     def weight(self) -> Tensor:
@@ -94,20 +88,5 @@ class Slot:
         buffers = {key: self.walked(local_part(state[key])) for key in self.storage.tensors(())}
         return {"step": state["step"], **buffers}
 
-    def remember_tensors(self, source: Tensor) -> None:
-        """Notes the address, dtype, shape and strides that `is_current` expects of each tensor."""
-        self._keys = ["step", *self.storage.tensors(()), *(self.then.storage.tensors(()) if self.then else ())]
-        tensors = self._tensors()
-        self._fingerprint = Fingerprint([source, *tensors])
-        self._addresses = addresses_of(tensors) if all(map(is_addressable, tensors)) else None
-
-    def is_current(self, source: Tensor) -> bool:
-        """Users and frameworks replace weights and state unannounced, and a kernel would write to a stale address."""
-        tensors = self._tensors()
-        if not self._fingerprint.check(source, *tensors):
-            return False
-        return self._addresses is None or self._addresses == addresses_of(tensors)
-
-    def _tensors(self) -> list[Tensor]:
-        # `dict.get` does not wait for the copies of offloaded state.
-        return local_parts([self.param, *map(dict.get, repeat(self.state() or {}), self._keys)])
+    def state_keys(self) -> list[str]:
+        return ["step", *self.storage.tensors(()), *(self.then.storage.tensors(()) if self.then else ())]

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep.errors import ConfigError
-from halfstep.torch_compat import shard_of, shard_off_the_mesh, sharding_of
+from halfstep.torch_compat import shard_of, shard_off_the_mesh, sharding_of, shards_of
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
@@ -32,12 +32,10 @@ def local_part(tensor: Any) -> Tensor:
 
 
 def local_parts(tensors: list[Any]) -> list[Tensor]:
-    kinds = set(map(type, tensors))
-    if kinds <= _PLAIN:
+    if set(map(type, tensors)) <= _PLAIN:
         return tensors
-    if len(kinds) == 1 and is_sharded(tensors[0]) and set(map(type, shards := list(map(shard_of, tensors)))) <= _PLAIN:
-        return shards
-    return list(map(local_part, tensors))
+    shards = shards_of(tensors)
+    return shards if set(map(type, shards)) <= _PLAIN else list(map(local_part, tensors))
 
 
 def local_gradients(grads: list[Tensor], params: list[Tensor]) -> list[Tensor]:

@@ -78,9 +78,7 @@ class Planner:
 
     def select(self, sources: Mapping[int, Tensor], grads: Mapping[int, Tensor]) -> Selection:
         """The slots whose kernels read these `sources`. If those are parts of the user's `grads`, it checks them."""
-        slots = self.plan.slots
-        stale = [index for index, source in sources.items() if not (index in slots and slots[index].is_current(source))]
-        if stale:
+        if stale := self.plan.stale_among(sources):
             self._bind(sources, grads, stale)
             if not self.follow_groups(self._recipes):  # state that starts anew moves its group's seed on
                 return self.select(sources, grads)
@@ -160,7 +158,6 @@ class Planner:
             counters.add(id(state["step"]))
             for stream in self._streams.values():
                 _record_stream(dict.values(state), stream)
-            slot.remember_tensors(sources[index])
             plan.bind(slot, sources[index])
 
 

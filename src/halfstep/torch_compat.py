@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from operator import attrgetter
 from typing import Any, Literal, TypeVar
 
@@ -28,6 +29,11 @@ copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], Any] = torch._foreach_c
 #: The `__torch_function__` of a subclass that has only a `__torch_dispatch__`.
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 zero_all: Callable[[Sequence[Tensor]], Any] = torch._foreach_zero_  # type: ignore[assignment]
+
+
+def shards_of(tensors: Sequence[Any]) -> list[Any]:
+    """Each DTensor's part on this rank, and anything else as it is."""
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
 
 
 def never_compiled(function: Function) -> Function:
