@@ -76,6 +76,21 @@ def test_the_parts_of_a_layer_import_each_other_in_no_circle(layer):
     graphlib.TopologicalSorter(needs).prepare()
 
 
+def test_no_modules_import_each_other_in_a_circle():
+    needs = defaultdict(set)
+    for layer in MAY_IMPORT:
+        for file, name in imports_of(layer):
+            importer = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+            needs[importer].add(name)
+    modules = {*needs}
+    # A name is a module, or else something that its parent defines.
+    graph = {
+        importer: {name if name in modules else name.rpartition(".")[0] for name in names} - {importer}
+        for importer, names in needs.items()
+    }
+    graphlib.TopologicalSorter(graph).prepare()
+
+
 def test_no_module_reads_a_private_attribute_of_an_optimizer():
     files = [file for layer in MAY_IMPORT for file in (PACKAGE / layer).rglob("*.py")] + list(PACKAGE.glob("*.py"))
     private = re.compile(r"\b(optimizer|wrapper|owner|holder|rules)\._[a-z]\w*")
