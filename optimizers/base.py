@@ -64,9 +64,7 @@ class FusedOptimizer(Optimizer):
         for name, value in given.items():
             if (value := parse_option(name, value, UNLISTED_DEFAULTS[name])) != UNLISTED_DEFAULTS[name]:
                 settings[name] = value
-        states = self._store.states
         super().__init__(params, {**settings, **saved.BOOKKEEPING})
-        self.state = states
         self.last_step = StepResult.unmeasured(self._store.device)
         self.gradients = gradients
 
@@ -96,6 +94,7 @@ class FusedOptimizer(Optimizer):
             param_group.setdefault("max_grad_norm", self.param_groups[0]["max_grad_norm"])
         parse_group(param_group, self.defaults)
         first = sum(self._store.group_sizes)
+        self._gradients.check_idle()
         super().add_param_group(param_group)
         try:
             trainable = check_new_parameters(self.param_groups, first)
@@ -166,7 +165,7 @@ class FusedOptimizer(Optimizer):
         if name not in MODES:
             raise ConfigError(describe_unknown("gradients", name, MODES))
         self._gradients.check_idle()
-        mode = MODES[name](self, self._store)
+        mode = MODES[name](self._store)
         self._gradients.detach()
         self._gradients = mode
         detach_others(self._store.params, mode)
@@ -261,7 +260,7 @@ class FusedOptimizer(Optimizer):
         The state is converted to this optimizer's formats. If `weights` differs, load the model first.
         """
         with loading.load_hooks(self, state_dict) as state_dict:
-            self._gradients.stop_work()
+            self._gradients.finish_work()
             loading.load(self._store, state_dict)
             self._gradients.forget()
 
@@ -319,7 +318,7 @@ class FusedOptimizer(Optimizer):
 
     def _start(self, staging_mb: Any) -> None:
         self._store = StateStore(self, parse_option("offload_buffer_mb", staging_mb))
-        self._gradients = GradientMode(self, self._store)
+        self._gradients = GradientMode(self._store)
         self._last = Step(())
         self._skips = SkipCounter()
 

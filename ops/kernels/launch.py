@@ -18,7 +18,8 @@ from halfstep.ops.kernels.tables import RowTable, SelectionTable
 from halfstep.ops.rule import Rule, TwoStageRule
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.runtimes.sources import Program, update_program
-from halfstep.ops.step.launch import Step, Total
+from halfstep.ops.step.launch import Step
+from halfstep.ops.step.result import Total
 from halfstep.ops.step.shares import Shares
 from halfstep.ops.step.slot import Slot
 from halfstep.ops.tensors import memory

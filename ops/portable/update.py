@@ -21,8 +21,8 @@ from halfstep.ops.portable.factored import FactorStep
 from halfstep.ops.portable.lists import square_sums
 from halfstep.ops.portable.pieces import Piece, pieces_of
 from halfstep.ops.rule import Hyper, TwoStageRule
-from halfstep.ops.step.launch import Step, Total
-from halfstep.ops.step.result import scalar_dtype, scalar_on
+from halfstep.ops.step.launch import Step
+from halfstep.ops.step.result import Total, scalar_dtype, scalar_on
 from halfstep.ops.step.shares import Shares
 from halfstep.ops.step.slot import Slot
 from halfstep.ops.tensors.layout import refuse_released

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,11 +10,8 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.rule import Hyper
-from halfstep.ops.step.result import Correction, StepResult, scalar_on
+from halfstep.ops.step.result import Correction, StepResult, Total, scalar_on
 from halfstep.ops.step.shares import Shares
-
-#: Sums one value for each parameter, or one row of values, across ranks.
-Total = Callable[[Tensor], Tensor]
 
 
 @dataclass(eq=False)

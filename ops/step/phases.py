@@ -9,10 +9,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from halfstep.ops.step.launch import Step, Total
+from halfstep.ops.step.launch import Step
 from halfstep.ops.step.plan import Plan, Selection
 from halfstep.ops.step.ranks import join_norms
-from halfstep.ops.step.result import Correction, decide, scalar_dtype
+from halfstep.ops.step.result import Correction, Total, decide, scalar_dtype
 from halfstep.ops.step.shares import Shares
 from halfstep.ops.step.slot import Slot
 

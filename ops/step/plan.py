@@ -11,15 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.ops.step.launch import Total
 from halfstep.ops.step.ranks import shard_sum_for
-from halfstep.ops.step.result import StepResult
+from halfstep.ops.step.result import StepResult, Total
 from halfstep.ops.step.slot import Slot
 from halfstep.ops.step.watch import Watch
 from halfstep.ops.tensors.sharding import is_sharded, local_part
 
-# Enough for the buckets of a released backward pass. Where the set changes at every step, the oldest goes.
-_KEPT_SELECTIONS = 512
+# Enough for the buckets of a backward pass. Where the set changes at every step, the cache starts again.
 _KEPT_ENTRIES_PER_SLOT = 4
 
 _kind = attrgetter("kind")
@@ -76,18 +74,14 @@ class Plan:
     def select(self, indices: Iterable[int]) -> Selection:
         key = tuple(indices)
         if key not in self._selections:
-            while self._selections and not self._has_room_for(key):
-                del self._selections[next(iter(self._selections))]
+            if sum(map(len, self._selections)) > _KEPT_ENTRIES_PER_SLOT * self.count:
+                self._selections.clear()
             slots = [self.slots[index] for index in key]
             shard_sum = None
             if self.any_sharded:
                 shard_sum = shard_sum_for({slot.index: slot.param for slot in slots}, self.count, self._apart)
             self._selections[key] = Selection(slots, shard_sum)
         return self._selections[key]
-
-    def _has_room_for(self, key: tuple[int, ...]) -> bool:
-        entries = sum(map(len, self._selections)) + len(key)
-        return len(self._selections) < _KEPT_SELECTIONS and entries <= _KEPT_ENTRIES_PER_SLOT * self.count
 
 
 class Selection:

@@ -13,8 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep.errors import ConfigError
-from halfstep.ops.step.launch import Total
-from halfstep.ops.step.result import scalar_dtype
+from halfstep.ops.step.result import Total, scalar_dtype
 from halfstep.ops.tensors.sharding import is_sharded, local_part, sum_over
 
 _LOST_IN_PICKLING = "lost in pickling"
@@ -142,8 +141,10 @@ class NormRanks:
                 )
         return NormRanks(sorted([*named, (ranks, groups)], key=lambda entry: len(entry[1]) if entry[1] else math.inf))
 
-    def covers(self, group: int) -> bool:
-        return bool(self._named_for(group))
+    def apart(self, groups: Sequence[dict[str, Any]]) -> frozenset[int]:
+        """The positions of the parameters that differ from rank to rank."""
+        named = (bool(self._named_for(number)) for number, group in enumerate(groups) for _ in group["params"])
+        return frozenset(position for position, is_named in enumerate(named) if is_named)
 
     def is_alone(self, group: int) -> bool:
         """Whether the user has said that no other rank takes part in training this group."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.tensors.sharding import whole
+
+#: Sums one value for each parameter, or one row of values, across ranks.
+Total = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)

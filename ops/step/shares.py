@@ -7,12 +7,10 @@ Each tensor may have a share s of the squared `max_grad_norm`, and the shares su
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from halfstep.ops.step.result import Correction, StepResult, decide, judge, scalar_dtype, scalar_on
+from halfstep.ops.step.result import Correction, StepResult, Total, decide, judge, scalar_dtype, scalar_on
 from halfstep.ops.tensors import memory
 
 _EVEN_PART = 0.05
@@ -64,13 +62,7 @@ class Shares:
         _, skipped, factor = judge(self.sums, self.scale, self.limits if self._clips else None)
         return Correction(skipped, factor)
 
-    def record_stream(self, stream: torch.Stream) -> None:
-        """For a step that ends on another stream than the one that began it."""
-        for tensor in vars(self).values():
-            if isinstance(tensor, Tensor) and tensor.device == stream.device:
-                tensor.record_stream(stream)
-
-    def conclude(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> tuple[StepResult, Tensor | None]:
+    def conclude(self, sum_over_ranks: Total) -> tuple[StepResult, Tensor | None]:
         """The result, and the next `history`, which stays as it was unless the step was finite."""
         if not self._clips:
             return decide(self.sums, self.scale, 0, sum_over_ranks(self.sums)), None

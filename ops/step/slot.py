@@ -89,4 +89,7 @@ class Slot:
         return {"step": state["step"], **buffers}
 
     def state_keys(self) -> list[str]:
+        """Of the tensors that a user can replace."""
+        if self.storage.weight.dtype is None:  # it adds to one of our own buffers
+            return ["step"]
         return ["step", *self.storage.tensors(()), *(self.then.storage.tensors(()) if self.then else ())]

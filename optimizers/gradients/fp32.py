@@ -23,8 +23,8 @@ from halfstep.torch_compat import accumulation_hooks
 class Fp32Gradients(GradientMode):
     name = "fp32"
 
-    def __init__(self, optimizer: Any, store: StateStore) -> None:
-        super().__init__(optimizer, store)
+    def __init__(self, store: StateStore) -> None:
+        super().__init__(store)
         if not hasattr(Tensor, "grad_dtype"):
             raise ConfigError(
                 f"gradients='fp32' needs Tensor.grad_dtype, which torch {torch.__version__} lacks. Upgrade to torch "

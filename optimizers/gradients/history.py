@@ -13,6 +13,7 @@ from torch import Tensor
 
 from halfstep.ops.tensors import memory
 from halfstep.ops.tensors.sharding import local_part
+from halfstep.optimizers.gradients.streams import Streams
 from halfstep.optimizers.state.store import StateStore
 
 KEY = "grad_share"
@@ -21,8 +22,9 @@ KEY = "grad_share"
 class History:
     """Each parameter's state has its own share. They are views of one tensor, so that a step need not gather them."""
 
-    def __init__(self, store: StateStore) -> None:
+    def __init__(self, store: StateStore, streams: Streams) -> None:
         self._store = store
+        self._streams = streams
         self._views: list[Callable[[], Tensor | None]] = []
         self._flat: list[Tensor] = []  # the shares, and which are trained. Emptied when any view is dropped
         self._outline: object = None
@@ -35,7 +37,8 @@ class History:
         if not (self._flat and outline == self._outline and all(map(is_, found, [view() for view in self._views]))):
             self._gather(states, trained)
             self._outline = outline
-        shares, is_trained = map(_in_use, self._flat)
+        self._streams.record(self._flat)
+        shares, is_trained = self._flat
         return torch.where(is_trained, shares, -1)
 
     def write(self, params: list[Tensor], trained: list[bool], values: Tensor) -> None:
@@ -46,7 +49,8 @@ class History:
                 self._flat.clear()
         if not self._flat:
             self.read(params, trained)
-        shares, is_trained = map(_in_use, self._flat)
+        self._streams.record(self._flat)
+        shares, is_trained = self._flat
         shares.copy_(torch.where(is_trained, values, shares))
 
     def add_to_state(self, param: Tensor) -> None:
@@ -62,13 +66,7 @@ class History:
         flat = self._flat = [shares, torch.tensor(trained or [False], device="cpu").to(device, non_blocking=True)]
         for position, state in enumerate(states):
             if KEY in state:
-                share = _in_use(local_part(torch.as_tensor(dict.get(state, KEY))))
+                share = local_part(torch.as_tensor(dict.get(state, KEY)))
+                self._streams.record([share])
                 view = state[KEY] = shares[position].copy_(share)
                 self._views[position] = weakref.ref(view, lambda _: flat.clear())
-
-
-def _in_use(tensor: Tensor) -> Tensor:
-    """A step may begin and end on other streams than the one that made the tensor."""
-    if tensor.is_cuda:
-        tensor.record_stream(torch.cuda.current_stream(tensor.device))
-    return tensor

@@ -22,6 +22,8 @@ from halfstep.ops.tracing.rules import refuse_changed_formula
 from halfstep.optimizers.common import callers
 from halfstep.optimizers.common.options import clip_norm_of, hyper_of
 from halfstep.optimizers.gradients.planner import Planner
+from halfstep.optimizers.gradients.streams import Streams
+from halfstep.optimizers.gradients.worker import Worker
 from halfstep.optimizers.state import low_bits
 from halfstep.optimizers.state.store import StateStore
 from halfstep.torch_compat import accumulation_hooks, never_compiled
@@ -34,18 +36,17 @@ class GradientMode:
     #: The step that backward has begun, in the modes that take gradients from `.grad`.
     open: Any = None
 
-    def __init__(self, optimizer: Any, store: StateStore) -> None:
-        self.optimizer = weakref.proxy(optimizer)  # or dropping the optimizer would not free its state at once
+    def __init__(self, store: StateStore) -> None:
         self.store = store
-        self.planner = Planner(store)
+        self.streams = Streams()
+        self.worker = Worker()
+        self.planner = Planner(store, self.streams)
         self.hook = partial(_after_accumulation, weakref.ref(self))
+        #: Set before the first write, and cleared once the gradients can no longer be applied twice.
         self.half_written = False
 
     def step(self, scale: float | Tensor | None) -> Step:
-        step = self.new_step(scale)
-        grads = self.waiting()
-        self.update_all(step, self.planner.local_parts(grads), grads)
-        return step
+        return self.update_all(self.new_step(scale), self.waiting())
 
     def attach(self) -> None:
         """Puts its hook on the parameters that lack it."""
@@ -60,16 +61,16 @@ class GradientMode:
         """Refuses to be replaced in the middle of a step."""
         self.check_whole()
 
+    def finish_work(self) -> Exception | None:
+        """Waits for the worker, and returns its error."""
+        error = self.worker.finish()
+        self.half_written |= error is not None  # it has dropped gradients
+        return error
+
     def check_whole(self) -> None:
-        """Refuses to go on from a step that failed half way."""
-        self._refuse_half_written()
-
-    def begin_writing(self) -> None:
-        """The caller clears `half_written` once the gradients can no longer be applied twice."""
-        self._refuse_half_written()
-        self.half_written = True
-
-    def _refuse_half_written(self) -> None:
+        """Waits for the worker, and refuses to go on from a step that failed half way."""
+        if error := self.finish_work():
+            raise error
         if self.half_written:
             raise RuntimeError(
                 "The last step failed while it was writing, so some weights and moments have moved and others have "
@@ -78,9 +79,7 @@ class GradientMode:
 
     def abandon(self) -> None:
         """Drops whatever waits for a step, apart from real gradients in `.grad`."""
-
-    def stop_work(self) -> None:
-        """Returns once no other thread is at the state."""
+        self.finish_work()
 
     def forget(self) -> None:
         """Called after the state was loaded."""
@@ -113,12 +112,13 @@ class GradientMode:
         self.check_whole()
         self.store.begin_step()
         groups = self.store.groups
+        recipes = []
+        hypers = []
         for group in groups:
-            self.optimizer.check_group(group)
-        recipes = [self.optimizer.recipe_for(group) for group in groups]
-        for group, recipe in zip(groups, recipes, strict=True):
+            self.store.rules.check_group(group)
+            recipes.append(recipe := self.store.rules.recipe_for(group))
             refuse_changed_formula(recipe.rule, group["backend"])
-        hypers = [hyper_of(group, recipe.rule) for group, recipe in zip(groups, recipes, strict=True)]
+            hypers.append(hyper_of(group, recipe.rule))
         step = Step(hypers, scale, clip_norm_of(groups))
         if step.measures:
             callers.refuse_hidden_shards(groups)
@@ -131,33 +131,26 @@ class GradientMode:
         """Sums one value for each parameter, over the ranks that hold other parameters too."""
         return self.store.norm_ranks.total(values, self.store.group_sizes)
 
-    def update_all(self, step: Step, sources: Mapping[int, Tensor], grads: Mapping[int, Tensor]) -> None:
+    def update_all(self, step: Step, grads: Mapping[int, Tensor], coded: bool = False) -> Step:
         """Measures the gradients together, and applies them."""
-        step.positions = tuple(sources)
-        if not sources:
+        step.positions = tuple(grads)
+        if not grads:
             self._decide_without_gradients(step)
-            return
-        selection = self.select(self.planner, step, sources, grads)
+            return step
+        selection = self.planner.point(step, grads, coded)
         if step.measures:
             phases.measure(selection, step, self.total if self.store.norm_ranks else None)
         step.result = step.result or selection.unmeasured
         self.write(selection, step)
-
-    def select(
-        self, planner: Planner, step: Step, sources: Mapping[int, Tensor], grads: Mapping[int, Tensor]
-    ) -> Selection:
-        selection = planner.select(sources, grads)
-        step.sources = sources
-        phases.point(selection, step)
-        return selection
+        return step
 
     def write(self, selection: Selection, step: Step) -> None:
         """Moves the weights."""
-        self.begin_writing()
+        self.half_written = True
         try:
             phases.update(selection, step)
             if selection.two_stage:
-                self.optimizer.transform_directions(selection.two_stage, phases.Stages(self.planner.plan, step))
+                self.store.rules.transform_directions(selection.two_stage, phases.Stages(self.planner.plan, step))
         finally:
             step.sources = {}
             torch.autograd.graph.increment_version(selection.params)  # the kernels write behind autograd's back

@@ -16,13 +16,14 @@ from halfstep.optimizers.gradients.placeholder import Placeholder
 from halfstep.torch_compat import after_backward, is_outermost_pass
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(slots=True)
 class Bucket:
-    """Gradients that wait for their kernels, so that launches stay few. Sizes count whole tensors, on every rank."""
+    """Gradients that wait for their kernels, so that launches stay few."""
 
     offloaded: bool  # by FSDP2, so that each gradient is still on its way to the host
     overlaps: bool  # whether the worker takes it
-    capacity: int = 0
+    capacity: int = 0  # in elements of whole tensors, so that all ranks agree
+    nbytes: int = 0  # on this rank, when it is full
     elements: int = 0
     grads: dict[int, Tensor] = field(default_factory=dict)  # by position
 
@@ -37,14 +38,27 @@ class Place:
 
     param: Any
     position: int
-    elements: int
     bucket: Bucket
+    elements: int = 0
     placeholder: Tensor | None = None
     edits: list[Tensor | None] = field(default_factory=list)
 
+    def cover(self) -> bool:
+        """Leaves the placeholder in `.grad`. Returns False if there is none that fits the parameter."""
+        self.edits.clear()
+        try:
+            self.param.grad = self.placeholder
+        except RuntimeError:
+            return False
+        return self.placeholder is not None
+
     def make_placeholder(self, description: str) -> None:
         local = Placeholder(local_part(self.param), description, self.edits)
-        self.placeholder = as_part_of(local, self.param, self.param.shape)
+        self.param.grad = self.placeholder = as_part_of(local, self.param, self.param.shape)
+
+    def remove_placeholder(self) -> None:
+        if self.param.grad is self.placeholder:
+            self.param.grad = None
 
     def uncover(self) -> bool:
         """Replaces the placeholder by what was added to it, or by None. Returns whether the gradient was cleared."""
@@ -53,9 +67,7 @@ class Place:
             return True
         added = [edit for edit in self.edits if edit is not None]
         param.grad = as_part_of(functools.reduce(torch.add, added), param, param.shape) if added else None
-        was_zeroed = len(added) < len(self.edits)
-        self.edits.clear()
-        return was_zeroed
+        return len(added) < len(self.edits)
 
 
 class OpenStep:
@@ -63,12 +75,13 @@ class OpenStep:
 
     def __init__(self, captured: bool) -> None:
         self.captured = captured  # in a CUDA graph
-        self.batches: dict[int, int] = {}  # how many gradients were taken, by position
-        self.covered: set[int] = set()  # the positions whose `.grad` was left as the placeholder
+        self.batch = 1  # the next begins when a parameter's gradient comes again
+        self.taken: dict[Place, int] = {}  # the last batch that had a gradient for each
+        self.covered: set[Place] = set()  # those whose `.grad` was left as the placeholder
         self.backward: int | None = -1  # the pass that is bringing gradients
         self.ended: int | None = None  # the last call of `backward()` that is known to have returned
         self.failed = False  # whether a pass has stopped half way
-        self._passes: dict[int, weakref.ref[Callable[[], None]]] = {}
+        self._passes: dict[int | None, object] = {}
 
     def enter(self, backward: int | None, leave: Callable[[OpenStep], None]) -> None:
         """Calls `leave` when this pass ends or fails."""

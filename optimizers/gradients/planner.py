@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from halfstep.ops import backends
@@ -16,11 +15,14 @@ from halfstep.ops.kernels.update import Kernels
 from halfstep.ops.offload.backend import OffloadingKernels
 from halfstep.ops.portable.update import Portable
 from halfstep.ops.runtimes.base import Runtime
+from halfstep.ops.step import phases
+from halfstep.ops.step.launch import Step
 from halfstep.ops.step.plan import Plan, Selection
 from halfstep.ops.step.slot import Backend, Slot, Stage, stages_of
 from halfstep.ops.tensors.layout import memory_order
 from halfstep.ops.tensors.sharding import first_element, local_gradients, local_part
 from halfstep.optimizers.common.parameters import check_step, group_numbers
+from halfstep.optimizers.gradients.streams import Streams
 from halfstep.optimizers.state import seeds
 from halfstep.optimizers.state.recipe import Recipe
 from halfstep.optimizers.state.store import Member, StateStore
@@ -39,12 +41,24 @@ def runtime_for(member: Member, stages: Sequence[Stage], *sources: Tensor) -> Ru
     return backends.select(option, [local_part(member.param), *sources], stages, member.group)
 
 
-class Planner:
-    """Its slots update each weight from a gradient of plain floats."""
+def plain_slot(planner: Planner, member: Member, source: Tensor) -> Slot:
+    """One that updates the weight from a gradient of plain floats."""
+    slot = planner.new_slot(member, update_stages(member, plain_gradient(source.dtype)), source)
+    in_any_order = not (slot.then or slot.storage.depends_on_order or member.is_offloaded)
+    if in_any_order and source.stride() == slot.weight.stride():
+        slot.order = memory_order(slot.weight)
+    planner.store.ready_for_update(member)
+    return slot
 
-    def __init__(self, store: StateStore) -> None:
+
+class Planner:
+    """`make_slot` takes the planner, a parameter and this rank's part of its gradient, and makes the state too."""
+
+    def __init__(self, store: StateStore, streams: Streams, make_slot: Callable[..., Slot] = plain_slot) -> None:
         self.store = store
-        self._streams: dict[int, Any] = {}
+        self._streams = streams
+        self._make_slot = make_slot
+        self._known_streams = 0
         self.forget()
 
     def forget(self) -> None:
@@ -65,48 +79,37 @@ class Planner:
         self._params = params
         self._recipes = recipes
         self._numbers = group_numbers(store.groups)
-        apart = (position for position, number in enumerate(self._numbers) if store.norm_ranks.covers(number))
-        self.plan = Plan(len(params), frozenset(apart))
+        self.plan = Plan(len(params), store.norm_ranks.apart(store.groups))
         return False
 
-    def local_parts(self, grads: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
-        """This rank's part of each gradient. They are given by position."""
-        if not self.plan.any_sharded and set(map(type, grads.values())) == {Tensor}:
-            return grads
-        params = [self._params[position] for position in grads]
-        return dict(zip(grads, local_gradients(list(grads.values()), params), strict=True))
-
-    def select(self, sources: Mapping[int, Tensor], grads: Mapping[int, Tensor]) -> Selection:
-        """The slots whose kernels read these `sources`. If those are parts of the user's `grads`, it checks them."""
-        if stale := self.plan.stale_among(sources):
-            self._bind(sources, grads, stale)
-            if not self.follow_groups(self._recipes):  # state that starts anew moves its group's seed on
-                return self.select(sources, grads)
-        for stream in self._streams.values():
-            _record_stream(sources.values(), stream)
-        return self.plan.select(sources)
-
-    def use_on(self, stream: Any) -> None:
-        """Keeps the allocator from reusing state and gradients while this CUDA stream may be at them."""
-        if stream.cuda_stream not in self._streams:
-            for other in stream, torch.cuda.default_stream(stream.device):
-                self._streams[other.cuda_stream] = other
-                for slot in self.plan.slots.values():
-                    _record_stream(dict.values(slot.state() or {}), other)
-
-    def slot_for(self, member: Member, source: Tensor) -> Slot:
-        slot = self.new_slot(member, update_stages(member, plain_gradient(source.dtype)), source)
-        in_any_order = not (slot.then or slot.storage.depends_on_order or member.is_offloaded)
-        if in_any_order and source.stride() == slot.weight.stride():
-            slot.order = memory_order(slot.weight)
-        self.store.ready_for_update(member)
-        return slot
+    def point(self, step: Step, grads: Mapping[int, Tensor], coded: bool = False) -> Selection:
+        """Returns the slots for these gradients, ready to read them. With `coded`, they are our own 8-bit buffers."""
+        sources = grads
+        if not coded and (self.plan.any_sharded or set(map(type, grads.values())) != {Tensor}):
+            params = [self._params[position] for position in grads]
+            sources = dict(zip(grads, local_gradients(list(grads.values()), params), strict=True))
+        while stale := self.plan.stale_among(sources):
+            self._bind(sources, {} if coded else grads, stale)
+            if self.follow_groups(self._recipes):  # state that starts anew moves its group's seed on
+                break
+        if self._known_streams != len(self._streams.used):
+            self._known_streams = len(self._streams.used)
+            for slot in self.plan.slots.values():
+                self._streams.record(dict.values(slot.state() or {}))
+        self._streams.record(sources.values())
+        step.sources = sources
+        selection = self.plan.select(sources)
+        if selection.any_portable:  # torch ops copy by themselves, what kernels may have written
+            self.store.wait_for_copies()
+        phases.point(selection, step)
+        return selection
 
     def new_slot(self, member: Member, stages: Sequence[Stage], *sources: Tensor) -> Slot:
         position, param, group, _ = member
         runtime = runtime_for(member, stages, *sources)
-        slots = []
-        for number, (rule, storage) in enumerate(stages):
+        seed = seeds.seed_for(group, position)
+        slot = None
+        for number, (rule, storage) in reversed(list(enumerate(stages))):
             slot = Slot(
                 position,
                 self._numbers[position],
@@ -116,12 +119,12 @@ class Planner:
                 self._backend(runtime, param, number),
                 partial(_state_of, self.store, param),
                 storage.grid(local_part(param).shape),
-                noise_seed=seeds.seed_for(group, position) ^ number * _SECOND_STAGE_SEED,
+                noise_seed=seed ^ number * _SECOND_STAGE_SEED,
                 noise_offset=first_element(param),
+                then=slot,
             )
-            slots.append(slot)
-        slots[0].then = slots[1] if len(slots) > 1 else None
-        return slots[0]
+        assert slot is not None
+        return slot
 
     def _backend(self, runtime: Runtime | None, param: Tensor, stage: int) -> Backend:
         local = local_part(param)
@@ -151,21 +154,14 @@ class Planner:
             number = self._numbers[index]
             store.norm_ranks.check_mesh(number, params[index])
             member = Member(index, params[index], store.groups[number], self._recipes[number])
-            slot = self.slot_for(member, sources[index])
+            slot = self._make_slot(self, member, sources[index])
             state = slot.state()
             if id(state["step"]) in counters:  # shared with another parameter, it would count twice
                 state["step"] = state["step"].clone()
             counters.add(id(state["step"]))
-            for stream in self._streams.values():
-                _record_stream(dict.values(state), stream)
+            self._streams.record(dict.values(state))
             plan.bind(slot, sources[index])
 
 
 def _state_of(store: StateStore, param: Tensor) -> Any:
     return store.states.get(param)
-
-
-def _record_stream(values: Iterable[Any], stream: Any) -> None:
-    for tensor in map(local_part, values):
-        if isinstance(tensor, Tensor) and tensor.device == stream.device:
-            tensor.record_stream(stream)

@@ -6,8 +6,6 @@ to be read by a recomputation.
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -16,31 +14,14 @@ from halfstep.optimizers.state.store import StateStore
 from halfstep.torch_compat import is_recomputing, on_reading_shard, tree_leaves
 
 
-class UpdatedWeights:
-    """Those of one backward pass."""
-
-    def __init__(self, store: StateStore) -> None:
-        self._store = weakref.proxy(store)  # or the subclasses, which die late, would keep the state alive
-        self._subclasses: dict[type, type] = {}
-        self._params: list[Tensor] = []
-
-    def guard(self, params: Iterable[Tensor]) -> None:
-        for param in params:
-            kind = type(param)
-            if kind not in self._subclasses:
-                self._subclasses[kind] = _guarded_subclass(kind, self._store)
-            self._params.append(param)
-            param.__class__ = self._subclasses[kind]
-
-    def unguard(self) -> None:
-        while self._params:
-            param = self._params.pop()
-            param.__class__ = type(param).__base__  # type: ignore[assignment]
-
-    __del__ = unguard
+def unguard(params: list[Tensor]) -> None:
+    """Gives each its own class back, and empties the list."""
+    while params:
+        param = params.pop()
+        param.__class__ = type(param).__base__  # type: ignore[assignment]
 
 
-def _guarded_subclass(kind: Any, store: StateStore) -> type:
+def guarded_subclass(store: StateStore, kind: Any) -> type:
     def refuse(param: Tensor) -> None:
         raise RuntimeError(
             f"A checkpointed block reads the {store.describe(store.member(param).position)} after backward has "

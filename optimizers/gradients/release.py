@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import weakref
 
 import torch
 from torch import Tensor
@@ -14,8 +15,8 @@ from halfstep.ops.step.shares import Shares
 from halfstep.optimizers.common.parameters import is_trainable
 from halfstep.optimizers.gradients.history import History
 from halfstep.optimizers.gradients.hooks import HookedGradients
-from halfstep.optimizers.gradients.open_step import Bucket, OpenStep
-from halfstep.optimizers.gradients.recomputation import UpdatedWeights
+from halfstep.optimizers.gradients.open_step import Bucket, OpenStep, Place
+from halfstep.optimizers.gradients.recomputation import guarded_subclass, unguard
 from halfstep.optimizers.gradients.scales import announced_scale
 from halfstep.optimizers.state.store import StateStore
 from halfstep.torch_compat import current_backward, version_of
@@ -25,23 +26,18 @@ class ReleasedGradients(HookedGradients):
     name = "release"
     accumulates = False
 
-    def __init__(self, optimizer: Any, store: StateStore) -> None:
-        super().__init__(optimizer, store)
-        self._updated = UpdatedWeights(store)
-        self._history = History(store)
-
-    def check_idle(self) -> None:
-        super().check_idle()
-        self.notice_edits()
-        if self.open is not None:
-            raise RuntimeError("Backward has already updated some weights. Call step() before changing `gradients`.")
+    def __init__(self, store: StateStore) -> None:
+        super().__init__(store)
+        self._history = History(store, self.streams)
+        self._updated: list[Tensor] = []  # by the pass that is running
+        self._guarded_subclass = functools.cache(functools.partial(guarded_subclass, weakref.proxy(store)))
 
     def forget(self) -> None:
         self.abandon()  # a rollback after a batch that went wrong
         super().forget()
 
     def abandon(self) -> None:
-        self._updated.unguard()
+        unguard(self._updated)
         super().abandon()
 
     def add_state(self, param: Tensor) -> None:
@@ -61,24 +57,24 @@ class ReleasedGradients(HookedGradients):
             count = max(len(self.params), 1)
             step.shares = Shares(count, device, step.divisor, step.max_norm, history, self._even_shares(device))
 
-    def reenter(self, step: OpenStep, position: int) -> None:
-        if not (step.failed or position in step.batches or step.ended not in (None, current_backward())):
+    def reenter(self, step: OpenStep, place: Place) -> None:
+        if not (step.failed or place in step.taken or step.ended not in (None, current_backward())):
             return
         if step.failed:
             self.notice_edits()
         if step is self.open:
-            raise self._second_gradient(position)
+            raise self._second_gradient(place)
 
     def leave(self, step: OpenStep) -> None:
         if step.ended is not None or step.failed:
-            self._updated.unguard()
+            unguard(self._updated)
 
-    def drop(self, step: OpenStep, positions: list[int]) -> None:
-        is_forgiven = step.failed and len(positions) == len(step.batches)
+    def drop(self, step: OpenStep, places: list[Place]) -> None:
+        is_forgiven = step.failed and len(places) == len(step.taken)
         self.abandon()
         if not is_forgiven:
             raise RuntimeError(
-                f"The gradient of the {self.store.describe(positions[0])} was cleared before step(), but with "
+                f"The gradient of the {self.store.describe(places[0].position)} was cleared before step(), but with "
                 "gradients='release' backward applies it. To be able to drop a gradient, use gradients='int8'."
             )
 
@@ -86,18 +82,20 @@ class ReleasedGradients(HookedGradients):
         params = [self.params[position] for position in bucket.grads]
         super().pass_on(bucket)
         if current_backward() is not None:
-            self._updated.guard(params)
+            for param in params:
+                self._updated.append(param)
+                param.__class__ = self._guarded_subclass(type(param))
 
     def consume(self, grads: dict[int, Tensor], batch: int) -> None:
         step = self._step
-        selection = self.select(self.planner, step, self.planner.local_parts(grads), grads)
+        selection = self.planner.point(step, grads)
         if step.shares:
             phases.measure_by_shares(selection, step, step.shares)
         self.write(selection, step)
 
     def step(self, scale: float | Tensor | None) -> Step:
         with self.lock:
-            self._updated.unguard()
+            unguard(self._updated)
             open_step = self.resume(scale)
             try:
                 self._check_unchanged(open_step, scale)
@@ -106,15 +104,15 @@ class ReleasedGradients(HookedGradients):
                 raise
             self.drain(open_step)
             step = self._step
-            step.positions = open_step.batches
+            step.positions = [place.position for place in open_step.taken]
             self.half_written = True
             self._conclude(step)
             self.abandon()
             return step
 
-    def _second_gradient(self, position: int) -> RuntimeError:
+    def _second_gradient(self, place: Place) -> RuntimeError:
         return RuntimeError(
-            f"The {self.store.describe(position)} got a second gradient, or one from a second backward(), before "
+            f"The {self.store.describe(place.position)} got a second gradient, or one from a second backward(), before "
             "step(). But gradients='release' has already applied the first. To accumulate batches, use "
             "gradients='int8'. For a weight that checkpointed blocks share, pass use_reentrant=False. After a batch "
             "that failed or was dropped, call step() to finish it, or abandon_step()."
@@ -145,15 +143,14 @@ class ReleasedGradients(HookedGradients):
                 "The learning rate or another option changed between backward() and step(), but with "
                 "gradients='release' backward has already updated the weights. Set it before backward()."
             )
-        for position in self.waiting().keys() & open_step.batches.keys():
-            raise self._second_gradient(position)
+        for place in open_step.taken.keys() - open_step.covered:  # something was added to its placeholder
+            raise self._second_gradient(place)
 
     def _conclude(self, step: Step) -> None:
         if step.shares is None:
             step.result = StepResult.unmeasured(self.store.device)
             return
-        for stream in self.streams.follow_all():
-            step.shares.record_stream(stream)
+        self.streams.record(vars(step.shares).values())  # the step may end on another stream than it began on
         step.sums = step.shares.sums
         step.result, history = step.shares.conclude(self.total)
         if history is not None:

@@ -15,6 +15,7 @@ class Streams:
     """Puts all of one optimizer's work on a GPU in one order, because its buckets and tables are shared."""
 
     def __init__(self) -> None:
+        self.used: list[Any] = []  # every stream that has had such work, and the default one
         self._last: dict[torch.device, Any] = {}
         self._captured = False
 
@@ -33,12 +34,18 @@ class Streams:
             stream = self._last[device] = torch.cuda.current_stream(device)
             if last is not None:
                 stream.wait_stream(last)
+            self.used += {stream, torch.cuda.default_stream(device)}.difference(self.used)
 
-    def follow_all(self) -> Iterable[Any]:
-        """Returns the current stream of each device in use."""
+    def follow_all(self) -> None:
         for device in self._last:
             self.follow(device)
-        return self._last.values()
+
+    def record(self, values: Iterable[Any]) -> None:
+        """Keeps the allocator from reusing the tensors among these while any of the streams may be at them."""
+        for tensor in map(local_part, values if self.used else ()):
+            for stream in self.used:
+                if getattr(tensor, "device", None) == stream.device:
+                    tensor.record_stream(stream)
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -4,45 +4,35 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 
 
 class Worker:
-    """Runs jobs in order. After one has failed it drops the rest, and `join` raises the error."""
+    """Runs jobs in order. After one has failed it drops the rest."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(1, "halfstep")  # which starts its thread with the first job
         self._jobs: deque[tuple[Future[None], int]] = deque()  # each with its size
-        self._error: BaseException | None = None
+        self._errors: list[Exception] = []
 
     def submit(self, job: Callable[[], None], size: int, room: int) -> None:
-        """Waits while the unfinished jobs are larger than `room` together."""
-        while sum(size for _, size in self._jobs) > room:
-            wait([self._jobs[0][0]])
-            self._jobs.popleft()
+        """First waits until the earlier jobs that may be unfinished fit in `room`."""
+        self._wait_until(room)
         self._jobs.append((self._pool.submit(self._run, job), size))
 
-    def wait(self) -> None:
-        if self._jobs:
-            wait([self._jobs[-1][0]])
-            self._jobs.clear()
+    def finish(self) -> Exception | None:
+        """Waits for all jobs, and returns the error of the one that failed."""
+        self._wait_until(-1)
+        return self._errors.pop() if self._errors else None
 
-    def join(self) -> None:
-        self.wait()
-        error = self._error
-        self._error = None
-        if error is not None:
-            raise error
-
-    def cancel(self) -> None:
-        """Drops the jobs that have not begun, and any error."""
-        wait([future for future, _ in self._jobs if not future.cancel()])
-        self._jobs.clear()
-        self._error = None
+    def _wait_until(self, room: int) -> None:
+        while self._jobs and sum(size for _, size in self._jobs) > room:
+            self._jobs[0][0].result()
+            self._jobs.popleft()
 
     def _run(self, job: Callable[[], None]) -> None:
         try:
-            if self._error is None:
+            if not self._errors:
                 job()
         except Exception as error:
-            self._error = error
+            self._errors.append(error)
