@@ -40,6 +40,7 @@ class FusedConfig(OptimizerConfig):
     second_moment: str = field(default="full", kw_only=True)
     gradients: str | None = field(default=None, kw_only=True)  # "native", unless a trainer knows better
     ema_decay: float | None = field(default=None, kw_only=True)
+    ema_warmup: bool = field(default=True, kw_only=True)
     ema_storage: str = field(default="fp32", kw_only=True)
     offload: bool = field(default=False, kw_only=True)
     offload_buffer_mb: float = field(default=256, kw_only=True)

@@ -30,6 +30,7 @@ class FusedOptions(TypedDict, total=False):
     seed: int
     gradients: Gradients
     ema_decay: float | None
+    ema_warmup: bool
     ema_storage: EmaStorage
     offload: bool
     offload_buffer_mb: float
@@ -42,6 +43,7 @@ OPTION_DEFAULTS: dict[str, Any] = {
     "backend": "auto",
     "max_grad_norm": None,
     "seed": 0,
+    "ema_warmup": True,
 }
 # A distributed checkpoint fails to load into groups with a key that it lacks. So these are keys of the groups only
 # when they are set. `gradients` and `offload_buffer_mb` never are: they belong to the optimizer.
@@ -67,6 +69,7 @@ Args:
     gradients: Where gradients wait for the step, for all groups: "native" (in `.grad`, as in torch), "fp32" (there,
         but summed exactly), "int8" (in an 8-bit buffer) or "release" (nowhere: backward updates the weights).
     ema_decay: Keeps a moving average of the weights with this decay, such as 0.999. See `averaged_weights`.
+    ema_warmup: Lowers that decay to at most t / (9 + t) at update t, so that the average follows a short run too.
     ema_storage: How that average is stored: "fp32" (4 bytes), or "offset" (2 bytes, as its distance from the weight).
     offload: Keeps the state in the host's memory. The GPU still does the arithmetic.
     offload_buffer_mb: The most GPU memory that offloaded state passes through, in megabytes, for all groups.

@@ -36,8 +36,7 @@ def follow(optimizer, seeds, decay, average):
 @pytest.mark.parametrize("storage", ["fp32", "offset"])
 def test_the_decay_warms_up_with_each_parameters_own_count(storage, backend):
     params = [backend.param(noise((9, 131), seed), torch.float32) for seed in range(2)]
-    groups = [{"params": params, "ema_warmup": True}]
-    optimizer = halfstep.SGD(groups, lr=0.1, ema_decay=0.3, ema_storage=storage, backend=backend.option)
+    optimizer = halfstep.SGD(params, lr=0.1, ema_decay=0.3, ema_storage=storage, backend=backend.option)
     decays = [0, 2 / 11, 3 / 12, 0.3, 0.3]
     expected = [param.detach().double() for param in params]
     for step in range(5):

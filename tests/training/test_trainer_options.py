@@ -55,10 +55,11 @@ def test_a_sweep_of_gradients_runs_what_each_job_names(train):
 def test_validation_and_export_use_the_moving_average(train, tmp_path):
     settings = (CONSTANT, "optimization.lr=0.02", "precision=bf16", "optimizer.ema_decay=0.75")
     average = train(*settings, "optimization.lr=0", "optimization.max_update=1").checkpoint["full_precision"]
-    for update in 1, 2, 3:
+    for update, decay in (1, 0), (2, 2 / 11), (3, 3 / 12):
         run = train(*settings, f"optimization.max_update={update}", into=tmp_path / "run")
         average = {
-            name: 0.75 * average[name] + 0.25 * value for name, value in run.checkpoint["full_precision"].items()
+            name: decay * average[name] + (1 - decay) * value
+            for name, value in run.checkpoint["full_precision"].items()
         }
     export.main([str(run.folder), "average.pt", "--averaged"])
     torch.testing.assert_close(torch.load("average.pt"), average, rtol=0, atol=5e-4)

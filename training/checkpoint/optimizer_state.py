@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -24,12 +24,19 @@ def names_by_group(updater: Updater) -> list[list[str]]:
     return [[names.get(param, "") for param in group["params"]] for group in updater.optimizer.param_groups]
 
 
-def load_optimizer(updater: Updater, checkpoint: Checkpoint, saved: dict[str, Any], regrouped: bool) -> None:
-    """The options that this run configures win over the saved ones. If it is `regrouped`, all its options do."""
+def is_regrouped(changes: Collection[str]) -> bool:
+    return any(key.startswith((GROUPS_PREFIX, "optimization.decay_biases_and_norms")) for key in changes)
+
+
+def load_optimizer(updater: Updater, checkpoint: Checkpoint, saved: dict[str, Any], changes: Collection[str]) -> None:
+    """The options that this run configures win over the saved ones. `changes` has the settings that differ."""
+    regrouped = is_regrouped(changes)
     optimizer, ours = updater.optimizer, names_by_group(updater)
     theirs = _saved_names(checkpoint, saved, updater)
     kept = {*updater.configured_keys, *(_group_options(updater, checkpoint) if regrouped else ())}
     kept -= {*_MEMBERSHIP, *BOOKKEEPING}
+    if checkpoint.contents.get("averaged") and not any(key.endswith(".ema_warmup") for key in changes):
+        kept.discard("ema_warmup")  # an average of an earlier release goes on without it
     configured = [{key: group[key] for key in kept & group.keys()} for group in optimizer.param_groups]
     _require_same_algorithms(
         zip(saved["param_groups"], theirs, strict=True), zip(optimizer.param_groups, ours, strict=True)

@@ -14,18 +14,16 @@ from torch import Tensor, nn
 from halfstep.errors import ConfigError
 from halfstep.integrations.full_precision import load_full_precision
 from halfstep.training import ranks
-from halfstep.training.checkpoint.optimizer_state import load_optimizer, names_by_group
+from halfstep.training.checkpoint.optimizer_state import is_regrouped, load_optimizer, names_by_group
 from halfstep.training.checkpoint.store import Checkpoint, CheckpointWriter
 from halfstep.training.model.building import tied_names
 from halfstep.training.optimization.updater import Updater
 from halfstep.training.ranks.strategies import Strategy
 from halfstep.training.settings.config import RunConfig
-from halfstep.training.settings.dotted import BOOKKEEPING, EXECUTION, GROUPS_PREFIX, as_text, changes_between, flatten
+from halfstep.training.settings.dotted import BOOKKEEPING, EXECUTION, as_text, changes_between, flatten
 from halfstep.training.tasks import Task
 
 log = logging.getLogger("halfstep")
-
-_REGROUPING = (GROUPS_PREFIX, "optimization.decay_biases_and_norms")
 
 
 @dataclass
@@ -113,10 +111,9 @@ class TrainingState:
         own = [saved, *saved["other_ranks"]][ranks.rank() if self.strategy.ranks_differ else 0]
         self.model.load_state_dict(checkpoint.fetch("model", own["model"], self.model.state_dict()))
         try:
-            regrouped = any(key.startswith(_REGROUPING) for key in changes)
-            if not regrouped and not changes.keys() & {"optimizer.adamw", "optimizer.split"}:
+            if not is_regrouped(changes) and not changes.keys() & {"optimizer.adamw", "optimizer.split"}:
                 self.updater.adopt_saved_split(own["optimizer"])
-            load_optimizer(self.updater, checkpoint, own["optimizer"], regrouped)
+            load_optimizer(self.updater, checkpoint, own["optimizer"], changes)
             self.strategy.load_state_dict(own["comm"])
             if "scaler._name" not in changes:
                 self.updater.scaler.load_state_dict(own["scaler"])
