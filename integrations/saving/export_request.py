@@ -50,7 +50,7 @@ class Request:
 
     def takes_from(self, entry: Entry) -> bool:
         """Whether this entry of an optimizer's state has anything for the export."""
-        keys = (*low_bits.FORMATS, "master_weight", *(_AVERAGE_KEYS if self.averaged else ()))
+        keys = (*low_bits.FORMATS, MASTER_KEY, *(_AVERAGE_KEYS if self.averaged else ()))
         return any(entry.get(key) is not None for key in keys)
 
     def joined(self, name: str, weight: Tensor, entry: Entry, group: Group) -> Tensor:

@@ -32,7 +32,7 @@ def recognised(saved: State, param: Tensor, rule: Rule, storage: Storage) -> tup
     saved = low_bits.unpaired(foreign.decoded(saved, rule), param)
     missing = [saved.get(moment.name) is None for moment in rule.moments]
     # SGD's state starts again when its momentum is turned on.
-    is_new = "step" not in saved and all(missing) if rule.needs_count else any(missing)
+    is_new = "step" not in saved and all(missing) if rule.needs_count or not missing else any(missing)
     saved["step"] = 0 if is_new else _count(saved.get("step", None if rule.needs_count else 1))
     source = Storage(
         storage.gradient,

@@ -15,8 +15,12 @@ OPTIMIZERS = {
     "nameless": lambda model: halfstep.AdamW(model.parameters(), lr=0.02, ema_decay=0.5),
     "reversed": lambda model: halfstep.AdamW([*model.parameters()][::-1], lr=0.02, weights="split4", ema_decay=0.5),
     "named": lambda model: halfstep.AdamW(halfstep.parameter_groups(model, 0.1), weights="kahan", ema_decay=0.5),
-    "masters": lambda model: halfstep.MasterWeights(torch.optim.Adam(model.named_parameters(), lr=0.02)),
+    "masters": lambda model: halfstep.MasterWeights(torch.optim.Adam(trainable(model), lr=0.02)),
 }
+
+
+def trainable(model):
+    return [param for param in model.parameters() if param.requires_grad]
 
 
 def build_model(seed=0):

@@ -108,7 +108,7 @@ def test_the_kept_bits_outlast_loading_state_that_has_none():
 def test_the_moving_average_starts_from_every_bit():
     model = halfstep.cast_model(Net().eval())
     groups = halfstep.parameter_groups(model)
-    groups[0]["ema_decay"] = 0.75
+    groups[0].update(ema_decay=0.75, ema_warmup=False)
     optimizer = halfstep.AdamW(groups, lr=1e-5, backend="fused")
     start = halfstep.full_precision_state_dict(model, optimizer, averaged=True)
     assert_same(start, Net().state_dict())

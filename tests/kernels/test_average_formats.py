@@ -21,7 +21,7 @@ def average_of(optimizer):
 
 def test_changes_below_half_an_ulp_add_up(backend):
     param, steps = backend.param(torch.full((2048,), 1.5)), 50
-    optimizer = halfstep.SGD([param], lr=0.0, ema_decay=0.9999, backend=backend.option)
+    optimizer = halfstep.SGD([param], lr=0.0, ema_decay=0.9999, ema_warmup=False, backend=backend.option)
     for _ in range(1 + steps):
         take_steps(optimizer, [1])
         param.data.fill_(1.5002)
@@ -31,7 +31,7 @@ def test_changes_below_half_an_ulp_add_up(backend):
 
 def test_it_starts_from_the_weight_at_the_first_update_and_keeps_zeros_and_infinities(backend):
     param = backend.param(torch.ones(4))
-    optimizer = halfstep.SGD([param], lr=0.0, ema_decay=0.75, backend=backend.option)
+    optimizer = halfstep.SGD([param], lr=0.0, ema_decay=0.75, ema_warmup=False, backend=backend.option)
     optimizer.prepare()
     param.data.copy_(torch.tensor([0.0, 2.0, -math.inf, 3.0]))
     take_steps(optimizer, [1])
@@ -57,7 +57,7 @@ def test_each_loads_as_the_other_even_before_the_weights(saved_as, loaded_as, ba
 def test_groups_of_one_rule_may_differ_in_their_averages(backend):
     settings = [{"ema_decay": None}, {"ema_storage": "offset"}, {}]
     groups = [{"params": [backend.param(torch.zeros(3))], **options} for options in settings]
-    optimizer = halfstep.SGD(groups, lr=1.0, ema_decay=0.75, backend=backend.option)
+    optimizer = halfstep.SGD(groups, lr=1.0, ema_decay=0.75, ema_warmup=False, backend=backend.option)
     take_steps(optimizer, [1])
     for param in params_of(optimizer)[1:]:
         torch.testing.assert_close(optimizer.full_precision(param, averaged=True), param / 4, rtol=2e-3, atol=0)

@@ -118,13 +118,13 @@ def test_a_step_sees_the_sum_of_three_batches(gradients, dtype, moments, bound, 
 )
 def test_the_moving_average_follows_the_weights_as_they_are_stored(dtype, options, gpu):
     params = trainable(dtype, gpu)
-    optimizer = halfstep.AdamW(params, lr=0.1, ema_decay=0.75, backend="fused", **options)
+    optimizer = halfstep.AdamW(params, lr=0.1, ema_decay=0.2, backend="fused", **options)
     averages = [param.detach().cpu().double() for param in params]
-    for step in 1, 2, 3:
+    for step, decay in (1, 0), (2, 2 / 11), (3, 0.2):  # as it warms up
         assign(params, views(GRADIENT, step, dtype, gpu))
         optimizer.step()
         for param, average in zip(params, averages, strict=True):
-            average.lerp_(optimizer.full_precision(param).cpu().double(), 0.25)
+            average.lerp_(optimizer.full_precision(param).cpu().double(), 1 - decay)
     for layout, param, average in zip(LAYOUTS, params, averages, strict=True):
         errors = (optimizer.full_precision(param, averaged=True).cpu() - average).abs()
         # Its distance from the weight, below 1/4, is kept in fp16 and rounded once in each step.

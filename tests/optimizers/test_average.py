@@ -29,7 +29,9 @@ def values(optimizer, averaged=False):
 def follow(optimizer, seeds, decay, average):
     for seed in seeds:
         take_steps(optimizer, [seed])
-        average = decay * average + (1 - decay) * values(optimizer)
+        count = int(optimizer.state[params_of(optimizer)[0]]["step"])
+        warming = torch.as_tensor(decay).clamp(max=count / (9 + count) if count > 1 else 0)
+        average = warming * average + (1 - warming) * values(optimizer)
     return average
 
 
@@ -62,7 +64,7 @@ def test_after_1000_steps_the_average_is_within_1_percent(lr, decay, backend):
     """For every format of weights."""
     params = [backend.param(0.1 * noise((8, 128), 0), dtype) for dtype, _ in WEIGHTS]
     groups = [{"params": [param], "weights": weights} for param, (_, weights) in zip(params, WEIGHTS, strict=True)]
-    optimizer = halfstep.AdamW(groups, lr=lr, ema_decay=decay, backend=backend.option)
+    optimizer = halfstep.AdamW(groups, lr=lr, ema_decay=decay, ema_warmup=False, backend=backend.option)
     start = average = values(optimizer)
     for step in range(1000):
         grad = noise((8, 128), step + 1) + 0.3 * noise((8, 128), 0)
@@ -129,6 +131,20 @@ def test_an_average_that_is_switched_on_later_starts_from_the_weights(how, backe
     optimizer.param_groups[0]["ema_decay"] = None
     take_steps(optimizer, [6])
     assert not any("ema_offset" in state for state in optimizer.state.values())
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_loaded_average_goes_on_with_or_without_the_warm_up_as_it_was_saved(saved):
+    def build_one(warmup):
+        return halfstep.AdamW([noise(9, 0).requires_grad_()], lr=0.1, ema_decay=0.9, ema_warmup=warmup)
+
+    unbroken, resumed = build_one(saved), build_one(not saved)
+    for optimizer in unbroken, resumed:
+        take_steps(optimizer, [1])
+    resumed.load_state_dict(copy.deepcopy(unbroken.state_dict()))
+    for optimizer in unbroken, resumed:
+        take_steps(optimizer, [2])
+    assert snapshot(resumed) == snapshot(unbroken)
 
 
 def test_each_group_has_its_own_decay(backend):
@@ -211,7 +227,9 @@ def test_inside_the_average_exports_give_it_checkpoints_are_refused_and_buffers_
 @pytest.mark.parametrize(("saved", "loaded"), [(torch.float32, torch.float64), (torch.float64, torch.float32)])
 def test_the_average_loads_beside_weights_of_another_width(saved, loaded, ema_storage):
     def averaging(param):
-        return halfstep.AdamW([param.requires_grad_()], lr=0.1, ema_decay=0.9, ema_storage=ema_storage)
+        return halfstep.AdamW(
+            [param.requires_grad_()], lr=0.1, ema_decay=0.9, ema_warmup=False, ema_storage=ema_storage
+        )
 
     first = averaging(noise((9, 5), 0).to(saved))
     take_steps(first, range(3))

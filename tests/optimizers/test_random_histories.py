@@ -276,7 +276,9 @@ def test_any_history_matches_float64(kind, backend):
     def make(groups):
         options = {"max_grad_norm": MAX_NORM, "backend": backend.option}
         if kind != "MasterWeights":
-            return halfstep.AdamW(groups, moments="int4" if kind == "int4" else "fp32", ema_decay=DECAY, **options)
+            return halfstep.AdamW(
+                groups, moments="int4" if kind == "int4" else "fp32", ema_decay=DECAY, ema_warmup=False, **options
+            )
         return halfstep.MasterWeights(groups, torch.optim.AdamW, **options)
 
     examples, machine = 4 if backend.emulator else 20, NarrowHistory if kind == "int4" else History
