@@ -27,6 +27,8 @@ def lines_to_paste(
 
 
 def _freezing(model: Any, frozen: Sequence[str]) -> Iterator[str]:
+    if frozen:
+        yield "import fnmatch"
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     for pattern in (each for given in frozen for each in (given, f"{given}.*")):
         if any(fnmatchcase(name, pattern) for name in names):

@@ -1,6 +1,5 @@
 """halfstep-plan, on configs that the tests write."""
 
-import fnmatch
 import json
 import shlex
 
@@ -64,7 +63,7 @@ def test_the_pasted_lines_set_up_the_planned_job(run, flags, tmp_path, monkeypat
     monkeypatch.setattr(torch.nn.Module, "cuda", lambda model: model)
     for place, lines in answer["paste"].items():
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig.from_dict(config))
-        names = {"halfstep": halfstep, "fnmatch": fnmatch, "model": model, "use_halfstep": use_halfstep}
+        names = {"halfstep": halfstep, "model": model, "use_halfstep": use_halfstep}
         names.update(Trainer=transformers.Trainer, TrainingArguments=transformers.TrainingArguments)
         exec(lines, names | {"dataset": token_samples(3)}, names)
         if place == "use_halfstep":
