@@ -94,6 +94,7 @@ class ReleasedGradients(HookedGradients):
         self.write(selection, step)
 
     def step(self, scale: float | Tensor | None) -> Step:
+        self.store.refuse_while_averaged()
         with self.lock:
             unguard(self._updated)
             open_step = self.resume(scale)

@@ -8,12 +8,14 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from gloo_ranks import assert_same, assert_same_on_all_ranks, on_ranks, run_ranks
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import halfstep
 from halfstep.ops.tensors.sharding import whole
@@ -233,3 +235,28 @@ def test_ddp_refuses_fp32_gradients_of_16_bit_weights():
     wide = Run(DistributedDataParallel(Model().float()), "fp32")
     wide.step(dist.get_rank())
     assert_same_on_all_ranks(wide.weights())
+
+
+@on_ranks(1)
+def test_recomputing_with_an_updated_shard_is_refused_and_prefetching_one_is_not():
+    hooks._SMALLEST_BUCKET = 1
+    mesh = init_device_mesh("cpu", (1,))
+    for reentrant in False, True:
+        first, second = (fully_shard(nn.Linear(4, 4), mesh=mesh) for _ in range(2))
+        named = nn.Sequential(first, second).named_parameters()
+        optimizer, inputs = halfstep.SGD(named, gradients="release"), torch.ones(2, 4, requires_grad=True)
+        hidden = checkpoint(
+            lambda x, first=first, second=second: first(x) * second(x).detach(), inputs, use_reentrant=reentrant
+        )
+        with pytest.raises(RuntimeError, match=r"checkpointed block reads the parameter '1\."):
+            second(hidden).sum().backward()
+        assert {type(param) for param in params_of(optimizer)} == {DTensor}
+
+        layers = [checkpoint_wrapper(nn.Linear(4, 4), checkpoint_fn=checkpoint, use_reentrant=reentrant) for _ in "ab"]
+        model = fully_shard(nn.Sequential(*(fully_shard(layer, mesh=mesh) for layer in layers)), mesh=mesh)
+        optimizer = halfstep.SGD(model.parameters(), gradients="release")
+        with torch.no_grad():
+            model(inputs)  # FSDP2 then prefetches the last layer once more, at the end of backward
+        model(inputs).sum().backward()
+        optimizer.step()
+        assert [int(state["step"]) for state in optimizer.state.values()] == [1] * 4

@@ -1,5 +1,9 @@
 """Each way to hold gradients runs clean under the race check, wherever backward calls its hooks."""
 
+import signal
+import threading
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +11,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 import halfstep
 import virtual_gpu
+from halfstep.ops.step import phases
+from halfstep.optimizers.gradients import hooks
 from halfstep.scalers.dynamic import DynamicScaler
 from reference import noise, snapshot
 
@@ -139,3 +145,28 @@ def test_streams_change_no_bit_of_a_run_that_scales_clips_averages_fails_and_rel
         return snapshot(optimizer)
 
     assert run([torch.cuda.Stream(), torch.cuda.Stream()]) == run([None, None])
+
+
+@pytest.mark.parametrize("gradients", ["release", "int8"])
+def test_an_error_on_the_workers_thread_surfaces_in_step_and_ctrl_c_does_not_wait_for_it(gradients, fake_ranks):
+    model = sharded(fake_ranks(1), offload_policy=CPUOffloadPolicy())
+    optimizer = halfstep.AdamW(model.parameters(), gradients=gradients, backend="fused", **OPTIONS)
+    may_fail = threading.Event()
+
+    def fail(*_):
+        may_fail.wait(60)
+        raise MemoryError("on the worker")
+
+    with mock.patch.object(phases, "update", fail), mock.patch.object(hooks, "_WORKER_BACKLOG", 1):
+        optimizer.gradients = gradients
+        model(noise((4, WIDTH), 0, torch.bfloat16).cuda()).sum().backward()
+        threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.step()
+        may_fail.set()
+        with pytest.raises(MemoryError, match="on the worker"):
+            optimizer.step()
+    with pytest.raises(RuntimeError, match="abandon_step"):
+        optimizer.step()
+    optimizer.abandon_step()
+    assert all(moved.norm() > 0 for moved in train(model, optimizer, 1))
