@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from halfstep.errors import ConfigError
 from halfstep.ops.errors import warn_once
 from halfstep.ops.tensors.sharding import is_sharded, sharded_dims
 from halfstep.optimizers.common import callers
 from halfstep.optimizers.common.parameters import group_numbers
+from halfstep.optimizers.state.replicas import ddp_groups
 from halfstep.optimizers.state.store import StateStore
 
 
 def refuse_ddp(params: Iterable[Tensor], mode: str) -> None:
-    """Says clearly what DDP would soon fail on. It leaves no mark on its parameters, so this looks for the wrapper."""
-    if callers.world_size() == 1:
-        return
-    wrappers = [each for each in gc.get_referrers(DistributedDataParallel) if type(each) is DistributedDataParallel]
-    if {id(param) for wrapper in wrappers for param in wrapper.parameters()} & set(map(id, params)):
+    """Says clearly what DDP would soon fail on."""
+    plain = {id(param) for param in params if not is_sharded(param)}
+    if plain and callers.world_size() > 1 and not plain.isdisjoint(ddp_groups()):
         raise ConfigError(
             f"DDP needs gradients in .grad, in the weights' dtype, so it cannot work with gradients={mode!r}. Shard "
             "the model with FSDP2, or average the gradients of 'native' or 'fp32' with halfstep.GradReducer."

@@ -307,7 +307,7 @@ class MasterWeights(Optimizer):
         members = [(number, param) for number, group in enumerate(self.param_groups) for param in group["params"]]
         for number, param in members:
             ranks.check_mesh(number, param)
-        apart = frozenset(index for index, (number, _) in enumerate(members) if ranks.covers(number))
+        apart = ranks.apart(self.param_groups)
         sizes = [len(group["params"]) for group in self.param_groups]
         scale = scalar_on(self._device, 1.0 if scale is None else scale)  # the device of a rank without gradients
         return self._meter(grads, scale, self.max_grad_norm, lambda sums: ranks.total(sums, sizes), apart)

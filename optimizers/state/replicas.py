@@ -12,15 +12,16 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep.ops.tensors.sharding import is_sharded
+from halfstep.optimizers.common.callers import world_size
 from halfstep.optimizers.state import low_bits
 
 
 def broadcast_low_bits(params: Iterable[Tensor]) -> None:
     """Gives each replica of a weight the first rank's bits. Every rank calls it, before its optimizer's first step."""
     narrow = [param for param in params if param.dtype in low_bits.EXACT_FORMATS and not is_sharded(param)]
-    if not (narrow and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+    if not (narrow and world_size() > 1):
         return
-    ranks = _ranks_by_parameter()
+    ranks = ddp_groups()
     for param in narrow:
         if id(param) in ranks:
             own = low_bits.value_of(param)
@@ -32,8 +33,11 @@ def broadcast_low_bits(params: Iterable[Tensor]) -> None:
                     low_bits.keep_for(param, extra)
 
 
-def _ranks_by_parameter() -> dict[int, Any]:
-    """DDP leaves no mark on its parameters, so its wrappers are looked for among the live objects."""
+def ddp_groups() -> dict[int, Any]:
+    """The process group of each parameter that DDP wraps, by the parameter's id.
+
+    DDP leaves no mark on its parameters, so its wrappers are looked for among the live objects.
+    """
     from torch.distributed.algorithms import Joinable
 
     gc.collect()  # so that all ranks find the same ones

@@ -1,6 +1,7 @@
 """Runs a test's body in real gloo processes on loopback, with a time-out."""
 
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -59,6 +60,7 @@ def run_ranks(count, body, **arguments):
 def _rank_main(rank, count, folder, environment, module, name, arguments):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
+    gc.freeze()  # or each search for DDP would walk through all that torch has imported
     try:
         store, timeout = (folder / "store").as_uri(), timedelta(seconds=TIMEOUT_SECONDS)
         dist.init_process_group("gloo", init_method=store, rank=rank, world_size=count, timeout=timeout)

@@ -192,7 +192,7 @@ def test_replicas_are_refused_before_a_weight_moves():
             if kind.endswith("alone") or kind.startswith("stages"):
                 run.optimizer.sum_norm_over(None if kind.endswith("alone") else alone)
             run.model = DistributedDataParallel(model) if kind.startswith("DDP") else model
-            with pytest.raises(halfstep.ConfigError, match=r"DDP or GradReducer.*FSDP2"):
+            with pytest.raises(halfstep.ConfigError, match=r"DDP.*FSDP2"):
                 run.step(0)
             assert_same(run.weights(), [param.detach().float() for param in Model().parameters()])
 
@@ -227,7 +227,7 @@ def test_fp32_gradients_sum_exactly_over_batches_and_ranks():
 def test_ddp_refuses_fp32_gradients_of_16_bit_weights():
     wrapper = DistributedDataParallel(Model())
     with pytest.raises(halfstep.ConfigError, match=r"DDP.*GradReducer"):
-        Run(wrapper, "fp32")
+        Run(wrapper, "fp32").step(0)
     run = Run(Model(), "fp32")
     run.model = DistributedDataParallel(run.model)
     with pytest.raises(halfstep.ConfigError, match=r"DDP.*GradReducer"):
