@@ -8,11 +8,12 @@
 
 namespace halfstep {
 
-// A root is at least kRootShare times the lesser of its row's and its column's. `column` is relative to its
-// matrix, and `column_floor` turns it into that column's floor.
-HS_INLINE Real floored_root(Real root, float row, Real column, float column_floor) {
-  return at_least(root, at_most(column * column_floor, kRootShare * row));
-}
+// An element's root is its row's number times its column's. The floor is sqrt(min(r, c) / 2), so those
+// numbers are kept as sqrt(r / 2) and sqrt(2 c / mean(c)). The floor then raises a column's number by `lift`,
+// but not above 1.
+constexpr float kRowFactor = kFloored ? 0.70710678f : 1;
+
+HS_INLINE Real lifted(Real column, float lift) { return at_least(column, saturated(column * lift)); }
 
 // One work item. Its arithmetic is fp32, as a stack of small matrices has nearly as many lines as elements.
 struct Lines {
@@ -78,9 +79,9 @@ HS_INLINE void fold_lines(const Lines& lines, int thread, int threads) {
   HS_ROLLED
   for (int line = thread; line < count; line += threads) {
     const float old = means[line], mean = lines.advanced(old, joined_norm(norms + line, planes, distance));
-    if (kRelativeMoments) lines.scratch[factors.old_rows() + lines.begin + line] = root_of(old);
+    if (kRelativeMoments) lines.scratch[factors.old_rows() + lines.begin + line] = kRowFactor * root_of(old);
     means[line] = mean;
-    norms[line] = root_of(mean);
+    norms[line] = kRowFactor * root_of(mean);
   }
 }
 
@@ -100,11 +101,15 @@ HS_INLINE void advance_columns(const Lines& lines, i64 matrix, int thread, int t
   }
   const auto root_of_total = [&](Sum part) {
     const float sum = total(part);
-    return root_of(sum < kLargestFloat ? sum : kLargestFloat);
+    return kRowFactor * root_of(sum < kLargestFloat ? sum : kLargestFloat);
   };
   const float old_root = root_of_total(old_mean), root = root_of_total(mean);
   const float old_inverse = old_root > 0 ? 1 / old_root : 0, inverse = root > 0 ? 1 / root : 0;
-  if (kFloored && thread == 0) lines.scratch[factors.column_floors() + matrix] = kRootShare * root;
+  if (kFloored && thread == 0) {
+    float* quiet_rows = lines.scratch + factors.quiet_rows() + 2 * matrix;
+    quiet_rows[0] = kRowFactor * root;
+    quiet_rows[1] = kRowFactor * old_root;
+  }
   HS_ROLLED
   for (i64 column = thread; column < columns; column += threads) {
     if (kRelativeMoments) roots[factors.old_columns() + column] = root_of(means[column]) * old_inverse;
@@ -151,8 +156,12 @@ struct RootWalk {
   HS_INLINE const float* column_roots(bool old) const {
     return scratch + (old ? factors.old_columns() : 0) + matrix * factors.columns + column;
   }
-  HS_INLINE const float* column_floor() const { return scratch + factors.column_floors() + matrix; }
-  HS_INLINE void next_row() {
+  // The floor touches only rows whose number is below this one. Their lift is the quotient of the two.
+  HS_INLINE float quiet_row(bool old) const { return scratch[factors.quiet_rows() + 2 * matrix + old]; }
+  // At most to the end of the row.
+  HS_INLINE void advance(int count) {
+    column += count;
+    if (column < factors.columns) return;
     ++line, column = 0;
     if (++row == factors.rows) row = 0, ++matrix;
   }

@@ -12,9 +12,18 @@ HS_INLINE void for_each_moment(Body&& body) {
   for_each_index<kMoments>([&](auto n) { body(n, Moment<decltype(n)::value>{}); });
 }
 
+// The same for each scaled moment that waits for another's scale, or for each that does not.
+template <bool Waiting, class Body>
+HS_INLINE void for_each_scaled(Body&& body) {
+  for_each_moment([&](auto n, auto format) {
+    using Format = decltype(format);
+    if constexpr (Format::kScaled && kWaitsForScale<Format> == Waiting) body(n, format);
+  });
+}
+
 HS_INLINE Real delta_of(const Prepared& step, Real weight, Real grad, Real* moments) {
   // Masks use infinite weights. Decaying a finite stand-in leaves them infinite instead of NaN.
-  return step.rule.delta(at_most(at_least(weight, -kLargestFloat), kLargestFloat), grad, moments);
+  return step.rule.delta(clamped(weight, kLargestFloat), grad, moments);
 }
 
 struct Run {
@@ -22,8 +31,8 @@ struct Run {
   float scales[kOperands];
   void* held[kOperands];  // see At
   // See kRoots. Each element's root is its item here times the factor.
-  const float* roots[kMaxRoots];
-  float root_factors[kMaxRoots] = {1, 1, 1};
+  const float* roots[2];
+  float root_factors[2] = {1, 1};
 
   template <int N>
   HS_INLINE At<OperandType<N>> at(int i) const {
@@ -35,14 +44,22 @@ struct Run {
   }
   HS_INLINE Weight weight(int i) const { return Weight(at<kWeight>(i), at<kExtra>(i)); }
 
-  HS_INLINE Real factored_root(int kind, int i) const {
-    return load(halfstep::at(roots[kind], i)) * root_factors[kind];
+  HS_INLINE Real factored_root(int age, int i) const {
+    return load(halfstep::at(roots[age], i)) * root_factors[age];
+  }
+  // Whether the new root, or the old one to which this block's moments are relative, has a floor.
+  HS_INLINE bool has_floor(int age) const {
+    bool marked = false;
+    for_each_moment([&](auto n, auto format) {
+      if (kOverFloor<decltype(format)>) marked |= scales[kMoment0 + n] < 0;
+    });
+    return kFloored && (age == 0 || marked);
   }
   HS_INLINE void decode_moments(int i, Real* moments) const {
     Real values[kMaxMoments];  // so that no store comes between two loads of the same codes
     for_each_moment([&](auto n, auto format) {
       if constexpr (kSame<decltype(format), FactoredMoment>) {
-        values[n] = factored_root(kHandedRoot, i);
+        values[n] = factored_root(0, i);
       } else {
         values[n] = format.decode(moment(n, i), scales[kMoment0 + n]);
       }
@@ -53,38 +70,38 @@ struct Run {
   template <int N>
   HS_INLINE Real stored_root(int i) const {
     if constexpr (kSame<Moment<N>, FactoredMoment>) {
-      return factored_root(kOldRoot, i);
+      return factored_root(1, i);
     } else {
       return Moment<N>::decode_root(at<kMoment0 + N>(i), scales[kMoment0 + N]);
     }
   }
   // A scaled format holds a squared moment by its root, and a relative one by its ratio to such a root.
-  HS_INLINE void take_roots(const Prepared& step, int i, Real* moments) const {
+  static HS_INLINE void take_roots(const Prepared& step, Real* moments) {
     for_each_moment([&](auto n, auto format) {
       if (format.kScaled && format.kSquared) moments[n] = sqrt(moments[n]);
     });
     for_each_moment([&](auto n, auto format) {
       constexpr int divisor = kDivisor<decltype(format)>;
       if constexpr (kWaitsForScale<decltype(format)>) {
-        const Real limit = step.ratio_limits.clamped * moments[divisor];
-        moments[n] = at_least(at_most(moments[n], limit), -limit);
+        moments[n] = clamped(rough_quotient(moments[n], moments[divisor]), step.ratio_limits.clamped);
       } else if constexpr (divisor >= 0) {
         constexpr bool kIsRoot = kSame<Moment<divisor>, FactoredMoment>;
         const Real root = kIsRoot ? moments[divisor] : sqrt(moments[divisor]);
-        const Real ratio =
-            rough_quotient(moments[n], kIsRoot && kFloored ? factored_root(kBareRoot, i) : root);
-        moments[n] = abs(moments[n]) < step.ratio_limits.dropped * root ? ratio : splat(0);
+        const Real ratio = rough_quotient(moments[n], root);
+        moments[n] = abs(ratio) < step.ratio_limits.dropped ? ratio : splat(0);
       }
     });
   }
-  // A ratio to a root below the least that can be stored would be read back too large, and could grow for
-  // ever.
-  HS_INLINE void take_waiting_ratios(Real* moments) const {
-    for_each_moment([&](auto n, auto format) {
-      if constexpr (constexpr int divisor = kDivisor<decltype(format)>; kWaitsForScale<decltype(format)>) {
-        const float smallest = Moment<divisor>::smallest_root(scales[kMoment0 + divisor]);
-        moments[n] = rough_quotient(moments[n], at_least(moments[divisor], smallest));
-      }
+  template <class Format>
+  HS_INLINE float smallest_divisor(Format) const {
+    return Moment<kDivisor<Format>>::smallest_root(scales[kMoment0 + kDivisor<Format>]);
+  }
+  // A root below the least that its block can store gives way to that one. Or the moment would be read back
+  // too large, and its ratio could grow for ever.
+  HS_INLINE void lower_waiting_ratios(Real* moments) const {
+    for_each_scaled<true>([&](auto n, auto format) {
+      const float inverse = scalar_quotient(1, smallest_divisor(format));
+      moments[n] *= at_most(moments[kDivisor<decltype(format)>] * inverse, 1);
     });
   }
   HS_INLINE void encode_unscaled(int i, const Real* moments, Noise noise) const {
@@ -94,10 +111,10 @@ struct Run {
         format.encode(moment(n, i), moments[n], noise);
     });
   }
+  template <bool Waiting>
   HS_INLINE void encode_scaled(int i, const Real* moments, const float* inverses, Noise noise) const {
-    for_each_moment([&](auto n, auto format) {
-      if constexpr (decltype(format)::kScaled) format.encode(moment(n, i), moments[n], inverses[n], noise);
-    });
+    for_each_scaled<Waiting>(
+        [&](auto n, auto format) { format.encode(moment(n, i), moments[n], inverses[n], noise); });
   }
   HS_INLINE Real gradient(const Prepared& step, int i) const {
     return Grad::decode(at<kGrad>(i), scales[kGrad]) * step.grad_factor;
@@ -126,24 +143,16 @@ struct Run {
   }
 };
 
-// The largest magnitude of each scaled moment that waits for another's scale, or of each that does not.
-// Compared as integers, infinities and NaNs come out on top.
+// The largest magnitude of each scaled moment. Compared as integers, infinities and NaNs come out on top.
 template <bool Waiting = false>
 struct Peaks {
   Bits lanes[kMaxMoments] = {};
 
-  template <class Body>
-  static HS_INLINE void for_each_own(Body&& body) {
-    for_each_moment([&](auto n, auto format) {
-      using Format = decltype(format);
-      if constexpr (Format::kScaled && kWaitsForScale<Format> == Waiting) body(n, format);
-    });
-  }
   HS_INLINE void include(const Real* moments) {
-    for_each_own([&](auto n, auto format) {
+    for_each_scaled<Waiting>([&](auto n, auto format) {
       if constexpr (kDivisor<decltype(format)> >= 0) {
-        // This saves a GPU one instruction. `take_roots` leaves a NaN only beside a root of zero.
-        lanes[n] = bits_of(at_least(abs(moments[n]), real_of(lanes[n])));
+        // A ratio is finite, which saves an instruction.
+        lanes[n] = bits_of(larger_magnitude(moments[n], real_of(lanes[n])));
       } else {
         lanes[n] = max(lanes[n], bits_of(format.kSquared ? moments[n] : abs(moments[n])));
       }
@@ -152,16 +161,20 @@ struct Peaks {
   // Returns whether all are finite.
   HS_INLINE bool fold(u32* peaks) const {
     bool finite = true;
-    for_each_own([&](auto n, auto) { finite &= (peaks[n] = largest_lane(lanes[n])) < kExponentBits; });
+    for_each_scaled<Waiting>([&](auto n, auto format) {
+      peaks[n] = largest_lane(lanes[n]);
+      finite &= kDivisor<decltype(format)> >= 0 || peaks[n] < kExponentBits;
+    });
     return finite;
   }
   // Leaves the block's new scales in the run, and gives their inverses.
   static HS_INLINE void set_scales(const u32* peaks, Run& run, float* inverses) {
-    for_each_own([&](auto n, auto format) {
+    for_each_scaled<Waiting>([&](auto n, auto format) {
       const u32 peak = block_max(peaks[n]);
       const BlockScale scale = format.scale_for(bit_cast<float>(peak > kSmallestPeak ? peak : kSmallestPeak));
-      run.scales[kMoment0 + n] = scale.scale;
-      inverses[n] = scale.inverse;
+      const float mark = kOverFloor<decltype(format)> ? -1 : 1;
+      run.scales[kMoment0 + n] = mark * scale.scale;
+      inverses[n] = mark * scale.inverse;
     });
   }
 };
@@ -178,11 +191,13 @@ HS_INLINE void restart_if_lost(Real* moments) {
   });
 }
 
+// Returns whether no element was lost.
 template <int Vectors>
-HS_INLINE void choose_scales(Run& run, Peaks<> lane_peaks, Real (&moments)[Vectors][kMaxMoments],
+HS_INLINE bool choose_scales(Run& run, Peaks<> lane_peaks, Real (&moments)[Vectors][kMaxMoments],
                              float* inverses) {
   u32 peaks[kMaxMoments];
-  if (__builtin_expect(!lane_peaks.fold(peaks), 0)) {
+  const bool all_finite = lane_peaks.fold(peaks);
+  if (__builtin_expect(!all_finite, 0)) {
     lane_peaks = {};
     HS_UNROLL_RUN
     for (int i = 0; i < Vectors; ++i) {
@@ -197,22 +212,25 @@ HS_INLINE void choose_scales(Run& run, Peaks<> lane_peaks, Real (&moments)[Vecto
     lane_peaks.fold(peaks);
   }
   Peaks<>::set_scales(peaks, run, inverses);
+  return all_finite;
 }
 
-// After `choose_scales`. These ratios are bounded, and so finite.
+// After `choose_scales`. Returns the new peaks.
 template <int Vectors>
-HS_INLINE void choose_waiting_scales(Run& run, Real (&moments)[Vectors][kMaxMoments], float* inverses) {
-  if constexpr (AllMoments::kWaiting) {
-    Peaks<true> lane_peaks;
-    HS_UNROLL
-    for (int i = 0; i < Vectors; ++i) {
-      run.take_waiting_ratios(moments[i]);
-      lane_peaks.include(moments[i]);
-    }
-    u32 peaks[kMaxMoments];
-    lane_peaks.fold(peaks);
-    Peaks<true>::set_scales(peaks, run, inverses);
+HS_INLINE Peaks<true> lower_ratios(const Run& run, Real (&moments)[Vectors][kMaxMoments]) {
+  Peaks<true> lane_peaks;
+  HS_UNROLL
+  for (int i = 0; i < Vectors; ++i) {
+    run.lower_waiting_ratios(moments[i]);
+    lane_peaks.include(moments[i]);
   }
+  return lane_peaks;
+}
+
+HS_INLINE void choose_waiting_scales(Run& run, const Peaks<true>& lane_peaks, float* inverses) {
+  u32 peaks[kMaxMoments];
+  lane_peaks.fold(peaks);
+  Peaks<true>::set_scales(peaks, run, inverses);
 }
 
 // A GPU thread's way with narrow moments. cpu/block.h has the CPU's.
@@ -231,7 +249,7 @@ HS_INLINE void update_in_stages(Run& run, const Prepared& step, float layer_fact
   for (int i = 0; i < kVectors; ++i) {
     weights[i] = run.weight(i);
     deltas[i] = run.delta(step, i, weights[i].value, moments[i]);
-    run.take_roots(step, i, moments[i]);
+    run.take_roots(step, moments[i]);
     lane_peaks.include(moments[i]);
   }
 
@@ -248,10 +266,13 @@ HS_INLINE void update_in_stages(Run& run, const Prepared& step, float layer_fact
 
   float inverses[kMaxMoments];
   choose_scales(run, lane_peaks, moments, inverses);
-  choose_waiting_scales(run, moments, inverses);
+  choose_waiting_scales(run, lower_ratios(run, moments), inverses);
 
   HS_UNROLL_RUN
-  for (int i = 0; i < kVectors; ++i) run.encode_scaled(i, moments[i], inverses, noises[i]);
+  for (int i = 0; i < kVectors; ++i) {
+    run.encode_scaled<false>(i, moments[i], inverses, noises[i]);
+    run.encode_scaled<true>(i, moments[i], inverses, noises[i]);
+  }
 }
 
 // Updates `Length` elements in place, and leaves the block's new scales in the run.

@@ -60,7 +60,7 @@ struct UploadArgs {
 // How a tensor with a factored moment divides into matrices, and those into tiles. All zero for any other.
 // While a step lasts, the tensor has scratch space: a plane of column norms for each band of tiles, and a
 // plane of row norms for each strip. The first of each then becomes the roots. The old roots may follow,
-// and then a number for each matrix, from which factored.h makes the floor.
+// and then two numbers for each matrix, from which factored.h makes the floor.
 struct Factors {
   i64 stack, rows, columns;
   i64 tile_matrices, tile_rows, tile_columns;
@@ -72,7 +72,7 @@ struct Factors {
   HS_INLINE i64 row_norms() const { return bands * column_plane; }
   HS_INLINE i64 old_columns() const { return row_norms() + strips * row_plane; }
   HS_INLINE i64 old_rows() const { return old_columns() + column_plane; }
-  HS_INLINE i64 column_floors() const { return keeps_old_roots ? old_rows() + row_plane : old_columns(); }
+  HS_INLINE i64 quiet_rows() const { return keeps_old_roots ? old_rows() + row_plane : old_columns(); }
 };
 
 struct Scratch {

@@ -27,12 +27,20 @@ constexpr bool kWaitsForScale = false;
 template <int Width, bool Stochastic, int Divisor>
 constexpr bool kWaitsForScale<RelativeMoment<Width, Stochastic, Divisor>> = Moment<Divisor>::kScaled;
 
+// Whether it is relative to a root that has a floor. ops/formats/factored.py says how its scale marks that.
+template <class Format>
+constexpr bool kOverFloor = false;
+template <int Width, bool Stochastic, int Divisor>
+constexpr bool kOverFloor<RelativeMoment<Width, Stochastic, Divisor>> =
+    kFloored && kSame<Moment<Divisor>, FactoredMoment>;
+
 template <class... Formats>
 struct Summary {
   static constexpr int kCount = (!kSame<Formats, NoMoment> + ...);
   static constexpr bool kScaled = (Formats::kScaled || ...);
   static constexpr bool kRelative = ((kDivisor<Formats> >= 0) || ...);
-  static constexpr bool kWaiting = (kWaitsForScale<Formats> || ...);
+  static constexpr bool kWaitingInNibbles =
+      ((kWaitsForScale<Formats> && kBits<typename Formats::Stored> == 4) || ...);
   static constexpr bool kNarrow = (kBits<typename Formats::Stored> | ...) % 32 != 0;
 };
 using AllMoments = Summary<Moment0, Moment1, Moment2, Moment3>;
@@ -42,11 +50,8 @@ constexpr bool kScaledMoments = AllMoments::kScaled;
 constexpr bool kRelativeMoments = AllMoments::kRelative;
 constexpr bool kPackedWeight = kSame<Weight::Extra, Nibbles>;
 constexpr bool kByLines = kScaledMoments || Grad::kScaled || kPackedWeight;
-constexpr bool kFloored = kRootShare > 0;
-// A factored moment's roots for each element: the one that the rule is handed, which may have a floor; and,
-// for a moment that is relative to it, the old one and the new one without a floor.
-constexpr int kHandedRoot = 0, kOldRoot = 1, kBareRoot = kFloored ? 2 : 0, kMaxRoots = 3;
-constexpr int kRoots = !kFactored ? 0 : kRelativeMoments ? 2 + kFloored : 1;
+// A factored moment's roots for each element: the new one, and the old one if a moment is relative to it.
+constexpr int kRoots = kFactored ? 1 + kRelativeMoments : 0;
 constexpr bool kWritesOutput = kSame<Weight, Output<Weight::Stored>>;
 
 // Calls body(operand number) for each operand that this kernel has.

@@ -45,18 +45,18 @@ class Factoring:
     Only large matrices are factored. `everywhere` factors the last two dimensions of every tensor that has two,
     whatever `second_moment` says.
 
-    One loud row or element shrinks every other element's estimate. So the square of the root that the rule is handed
-    is at least `min_line_share` times the lesser of its row's mean and its column's.
+    One loud row or element shrinks every other element's estimate. If `floored`, the square of the root that the rule
+    is handed is at least half the lesser of its row's mean and its column's.
     """
 
     moment: str
     averaging: Callable[[Hyper, Tensor], tuple[float | Tensor, float]]
     everywhere: bool = False
-    min_line_share: float = field(default=0.5, kw_only=True)
+    floored: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
-        if self.everywhere and self.min_line_share:
-            raise ConfigError("Tiny matrices have no room for a floor, so everywhere=True needs min_line_share=0.")
+        if self.everywhere and self.floored:
+            raise ConfigError("Tiny matrices have no room for a floor, so everywhere=True needs floored=False.")
 
 
 def _first_dimension(shape: Sequence[int]) -> Sequence[int]:

@@ -158,6 +158,6 @@ def _rule(momentum: bool, needs_lr: bool, scales: bool) -> Rule:
         functools.partial(_delta, scales),
         needs_lr=needs_lr,
         needs_weight_rms=scales,
-        factoring=Factoring("exp_avg_sq", _averaging, everywhere=True, min_line_share=0.0),
+        factoring=Factoring("exp_avg_sq", _averaging, everywhere=True, floored=False),
         direction=_direction,
     )

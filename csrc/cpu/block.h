@@ -17,10 +17,11 @@ constexpr bool kAllAre<T, 0> = true;
 
 HS_INLINE bool lanes_alternate() { return kLanes == 8 && kAllAre<bf16> && !kFactored; }
 
-// With a narrow moment and its root, a whole block unrolled is too much for the cache of decoded
-// instructions, which two hardware threads share.
-constexpr bool kShortBody = kFactored || (kBits<Moment0::Stored> % 32 == 0 && !kPackedWeight);
-constexpr int kUnrolledGroups = kGroup == 1 ? 2 : kShortBody ? kVectors / kGroup : 1;
+// With a narrow moment and its root, a whole block of AVX2 unrolled is too much for the cache of decoded
+// instructions, which two hardware threads share. AVX-512 has half as many, and the registers to hold the
+// block.
+constexpr bool kShortBody = kLanes == 16 || kFactored || (kBits<Moment0::Stored> % 32 == 0 && !kPackedWeight);
+constexpr int kUnrolledGroups = kLanes < 8 ? 2 : kShortBody ? kVectors / kGroup : 1;
 
 // Calls body(its group, its number in the group, its number in the block) for each vector.
 template <class Body>
@@ -36,14 +37,36 @@ HS_INLINE void for_each_vector(const Run& block, Body&& body) {
       group.held[n] = held[n];
     });
     HS_UNROLL
-    for (int kind = 0; kind < kRoots; ++kind) {
-      group.roots[kind] = block.roots[kind] + first * kLanes;
-      group.root_factors[kind] = block.root_factors[kind];
+    for (int age = 0; age < kRoots; ++age) {
+      group.roots[age] = block.roots[age] + first * kLanes;
+      group.root_factors[age] = block.root_factors[age];
     }
     HS_UNROLL
     for (int i = 0; i < kGroup; ++i) body(group, i, first + i);
   }
 }
+
+// Most blocks can store all their roots, and knowing that spares them a pass. In four bits about half cannot,
+// and a branch would cost more than the pass.
+constexpr bool kLowersAlways = AllMoments::kWaitingInNibbles;
+
+struct LeastDivisors {
+  Real lanes[kMaxMoments];
+
+  HS_INLINE LeastDivisors() {
+    for_each_scaled<true>([&](auto n, auto) { lanes[n] = splat(kLargestFloat); });
+  }
+  HS_INLINE void include(const Real* moments) {
+    for_each_scaled<true>(
+        [&](auto n, auto format) { lanes[n] = min(lanes[n], moments[kDivisor<decltype(format)>]); });
+  }
+  HS_INLINE bool are_storable(const Run& block) const {
+    bool storable = true;
+    for_each_scaled<true>(
+        [&](auto n, auto format) { storable &= !any_below(lanes[n], block.smallest_divisor(format)); });
+    return storable;
+  }
+};
 
 HS_INLINE void update_block_in_stages(Run& block, const Prepared& step, float layer_factor,
                                       i64 first_element) {
@@ -56,14 +79,20 @@ HS_INLINE void update_block_in_stages(Run& block, const Prepared& step, float la
   });
 
   Peaks<> peaks;
-  for_each_vector(block, [&](const Run& run, int i, i64 v) {
+  Peaks<true> ratio_peaks;
+  LeastDivisors least;
+  for_each_vector(block, [&](const Run& run, int, i64 v) {
     deltas[v] = delta_of(step, weights[v].value, grads[v], moments[v]) * (kLayerwise ? layer_factor : 1);
-    run.take_roots(step, i, moments[v]);
+    run.take_roots(step, moments[v]);
     peaks.include(moments[v]);
+    if (!kLowersAlways) ratio_peaks.include(moments[v]), least.include(moments[v]);
   });
   float inverses[kMaxMoments];
-  choose_scales(block, peaks, moments, inverses);
-  choose_waiting_scales(block, moments, inverses);
+  const bool all_finite = choose_scales(block, peaks, moments, inverses);
+  if constexpr (!kLowersAlways) {
+    if (!all_finite || !least.are_storable(block)) ratio_peaks = lower_ratios(block, moments);
+    choose_waiting_scales(block, ratio_peaks, inverses);
+  }
 
   // This needs no scale, so the processor has work while it waits for them.
   NoiseStream stream(step.noise_key, first_element, lanes_alternate() ? 2 : 1);
@@ -72,10 +101,20 @@ HS_INLINE void update_block_in_stages(Run& block, const Prepared& step, float la
     noises[v] = stream.next(!lanes_alternate() ? kLanes : i % 2 ? 2 * kLanes - 1 : 1);
     run.move_weight(i, weights[v], deltas[v], noises[v]);
     run.encode_unscaled(i, moments[v], noises[v]);
+    if (kLowersAlways) {
+      run.lower_waiting_ratios(moments[v]);
+      ratio_peaks.include(moments[v]);
+    }
   });
-  if constexpr (kScaledMoments) {
-    for_each_vector(
-        block, [&](const Run& run, int i, i64 v) { run.encode_scaled(i, moments[v], inverses, noises[v]); });
+  if (kLowersAlways) choose_waiting_scales(block, ratio_peaks, inverses);
+  for_each_vector(block, [&](const Run& run, int i, i64 v) {
+    run.encode_scaled<false>(i, moments[v], inverses, noises[v]);
+    if (!kLowersAlways) run.encode_scaled<true>(i, moments[v], inverses, noises[v]);
+  });
+  if constexpr (kLowersAlways) {
+    for_each_vector(block, [&](const Run& run, int i, i64 v) {
+      run.encode_scaled<true>(i, moments[v], inverses, noises[v]);
+    });
   }
   if constexpr (kBits<Average::Stored> > 0) {
     for_each_vector(block, [&](const Run& run, int i, i64 v) {

@@ -74,8 +74,20 @@ namespace halfstep {
 
 HS_INLINE Real at_least(Real x, Real limit) { return max(x, limit); }
 HS_INLINE Real at_least(Real x, float limit) { return max(x, splat(limit)); }
-HS_INLINE Real at_most(Real x, Real limit) { return min(x, limit); }
 HS_INLINE Real at_most(Real x, float limit) { return min(x, splat(limit)); }
+
+// For an x that is not negative.
+HS_INLINE Real saturated(Real x) { return at_most(x, 1); }
+HS_INLINE bool any_below(Real x, float limit) { return largest_lane(bit_cast<Bits>(x < limit)); }
+
+// A NaN counts as the limit, of either sign, and loses to `size`.
+#ifdef HS_AVX512
+HS_INLINE Real clamped(Real x, float limit) { return HS_BINARY("vrangeps $2,", Real, x, splat(limit)); }
+HS_INLINE Real larger_magnitude(Real x, Real size) { return HS_BINARY("vrangeps $11,", Real, x, size); }
+#else
+HS_INLINE Real clamped(Real x, float limit) { return at_most(at_least(x, -limit), limit); }
+HS_INLINE Real larger_magnitude(Real x, Real size) { return at_least(abs(x), size); }
+#endif
 
 HS_INLINE Ints signed_floor(Real size, Real sign) { return times_sign(truncate(size), sign); }
 
@@ -104,6 +116,11 @@ HS_INLINE Bits load_high4(At<Nibbles> place) {
   Bits words = Bits{} + (kLanes == 4 ? read<u16>(from) : read<u32>(from));
   if constexpr (kLanes == 16) words = lane_numbers() < 8 ? words : Bits{} + read<u32>(from + 4);
   return words << (28 - lane_numbers() % 8 * 4);
+}
+
+// Signed 4-bit codes times 2^12.
+HS_INLINE Bits load_shifted4(At<Nibbles> from) {
+  return bit_cast<Bits>(bit_cast<Ints>(load_high4(from)) >> 28) << 12;
 }
 
 }  // namespace halfstep

@@ -9,47 +9,47 @@
 namespace halfstep {
 
 #if HS_FACTORED
-using RootSpace = float[kMaxRoots][kBlockSize + kLanes];
+using RootSpace = float[2][kBlockSize + kLanes];
 
 // Multiplies out `count` roots of one row, in whole vectors. Both sides have a vector to spare.
-HS_INLINE void write_roots(const RootWalk& walk, int kind, int count, float* roots) {
-  const float row = *walk.row_roots(kind == kOldRoot), *columns = walk.column_roots(kind == kOldRoot);
-  const float column_floor = kFloored ? *walk.column_floor() : 0;
+HS_INLINE void write_roots(const RootWalk& walk, int age, bool floored, int count, float* roots) {
+  const float row = *walk.row_roots(age), *columns = walk.column_roots(age);
+  const float lift = floored ? walk.quiet_row(age) / row : 0;
+  HS_UNROLL_RUN
   for (int i = 0; i < count; i += kLanes) {
-    const Real column = read<Real>(columns + i), root = row * column;
-    write(roots + i, kFloored && kind == kHandedRoot ? floored_root(root, row, column, column_floor) : root);
+    const Real column = read<Real>(columns + i);
+    write(roots + i, row * (kFloored ? lifted(column, lift) : column));
   }
 }
 
-// A block within one row reads the columns' roots where they lie, unless the floor may raise some of them.
-HS_INLINE void find_roots(RootWalk walk, Run& run, RootSpace& roots) {
-  if (walk.column + kBlockSize <= walk.factors.columns) {
+// Finds the roots of a block of `count` elements, and moves the walk past it. A whole block within one row
+// reads the columns' roots where they lie, unless the floor may raise some of them.
+HS_INLINE void find_roots(RootWalk& walk, int count, Run& run, RootSpace& roots) {
+  if (count == kBlockSize && walk.column + kBlockSize <= walk.factors.columns) {
     HS_UNROLL
-    for (int kind = 0; kind < kRoots; ++kind) {
-      run.roots[kind] = walk.column_roots(kind == kOldRoot);
-      run.root_factors[kind] = *walk.row_roots(kind == kOldRoot);
-    }
-    if (kFloored && *walk.row_roots(false) < *walk.column_floor()) {
-      write_roots(walk, kHandedRoot, kBlockSize, roots[kHandedRoot]);
-      run.roots[kHandedRoot] = roots[kHandedRoot];
-      run.root_factors[kHandedRoot] = 1;
-    }
-    return;
-  }
-  for (int done = 0; done < kBlockSize; walk.next_row()) {
-    const bool ended = walk.has_ended();
-    const int left = kBlockSize - done,
-              count = ended ? left : lesser(left, walk.factors.columns - walk.column);
-    HS_UNROLL
-    for (int kind = 0; kind < kRoots; ++kind) {
-      run.roots[kind] = roots[kind];
-      if (ended) {
-        __builtin_memset(roots[kind] + done, 0, count * sizeof(float));
+    for (int age = 0; age < kRoots; ++age) {
+      if (run.has_floor(age) && *walk.row_roots(age) < walk.quiet_row(age)) {
+        write_roots(walk, age, true, kBlockSize, roots[age]);
+        run.roots[age] = roots[age];
       } else {
-        write_roots(walk, kind, count, roots[kind] + done);
+        run.roots[age] = walk.column_roots(age);
+        run.root_factors[age] = *walk.row_roots(age);
       }
     }
-    done += count;
+    return walk.advance(kBlockSize);
+  }
+  for (int done = 0; done < count;) {
+    const int part = lesser(count - done, walk.factors.columns - walk.column);
+    HS_UNROLL
+    for (int age = 0; age < kRoots; ++age)
+      write_roots(walk, age, run.has_floor(age), part, roots[age] + done);
+    walk.advance(part);
+    done += part;
+  }
+  HS_UNROLL
+  for (int age = 0; age < kRoots; ++age) {
+    run.roots[age] = roots[age];
+    for (int i = count; i < kBlockSize; i += kLanes) write(roots[age] + i, Real{});
   }
 }
 #endif
@@ -63,34 +63,40 @@ HS_INLINE void for_each_block(const UpdateArgs& args, const Chunk& chunk, Body&&
   alignas(64) char spare[kOperands][kBlockSize * sizeof(float)];
   Strides strides[kOperands];
   for_each_operand([&](int n) { strides[n].follow(layout_of(row, n)); });
+  Place place;
+  locate(row, begin, place);
+  i64 left_in_line = (place.line + 1) * row.line_length - place.element;
+#if HS_FACTORED
+  RootWalk walk(row.factors, args.scratch.of(chunk.entry), place.element);
+#endif
 
-  for (i64 block = begin; block < end; ++block) {
-    Place place;
-    const int count = locate(row, block, place);
-    if (count == 0) return;
+  for (; place.block < end && place.element < row.numel; ++place.block) {
+    const int count = lesser(kBlockSize, left_in_line);
     Run run = {};
     for_each_operand([&](auto index) {
       constexpr int n = decltype(index)::value;
       using T = OperandType<n>;
       run.data[n] = strides[n].open(reinterpret_cast<T*>(spare[n]), row.data[n], place.first<T>(row), count);
-      if constexpr (kHasScales<n>) run.scales[n] = row.scales[n][block];
+      if constexpr (kHasScales<n>) run.scales[n] = row.scales[n][place.block];
     });
 #if HS_FACTORED
     alignas(64) RootSpace roots;
-    find_roots(RootWalk(row.factors, args.scratch.of(chunk.entry), place.element), run, roots);
+    find_roots(walk, count, run, roots);
 #endif
     body(run, place.element);
-    if (!Writes) continue;
     for_each_operand([&](auto index) {
       constexpr int n = decltype(index)::value;
       using T = OperandType<n>;
-      if constexpr (n != kGrad) {
-        if constexpr (kHasScales<n>) row.scales[n][block] = run.scales[n];
+      if constexpr (Writes && n != kGrad) {
+        if constexpr (kHasScales<n>) row.scales[n][place.block] = run.scales[n];
         if (run.data[n] == spare[n]) {
           strides[n].close(run.at<n>(0).run, row.data[n], place.first<T>(row), count);
         }
       }
     });
+    place.element += count;
+    left_in_line -= count;
+    if (left_in_line == 0) ++place.line, left_in_line = row.line_length;
   }
 }
 

@@ -68,6 +68,9 @@ HS_INLINE Real min(Real a, Real b) { return a < b ? a : b; }
 // The same in one instruction, for a limit that is a number.
 HS_INLINE Real at_least(Real x, float limit) { return fmaxf(x, limit); }
 HS_INLINE Real at_most(Real x, float limit) { return fminf(x, limit); }
+HS_INLINE Real saturated(Real x) { return __saturatef(x); }
+HS_INLINE Real clamped(Real x, float limit) { return at_most(at_least(x, -limit), limit); }
+HS_INLINE Real larger_magnitude(Real x, Real size) { return at_least(abs(x), size); }
 HS_INLINE Bits max(Bits a, Bits b) { return a > b ? a : b; }
 HS_INLINE Ints signed_floor(Real size, Real sign) { return i32(copysignf(size, sign)); }
 HS_INLINE u32 largest_lane(Bits x) { return x; }
@@ -104,6 +107,11 @@ HS_INLINE Ints load_integer(At<i16> from) {
   return pick_bytes(word_of(from), 0, 0x9910 + 0x1111 * byte_in_word(from));
 }
 HS_INLINE Bits load_high4(At<Nibbles> from) { return read<u32>(from.run) << (28 - 4 * from.i); }
+// A signed 4-bit code times 2^12.
+HS_INLINE Bits load_shifted4(At<Nibbles> from) {
+  const u32 word = read<u32>(from.run), bytes = (from.i % 2 ? word : word << 4) & 0xf0f0f0f0;
+  return pick_bytes(bytes, 0, 0x8804 + 0x1110 * (from.i / 2));
+}
 
 // Stores the bits of x from `Shift` upward, and leaves the word's other elements as they are.
 template <int Shift, class T>

@@ -28,7 +28,10 @@ HS_INLINE float measure_rows(const ListChunk& chunk, const Tile& tile, float* co
     float scales[kRowsInFlight] = {};
     HS_UNROLL
     for (int line = 0; line < kRowsInFlight; ++line, first += kWarps * distance) {
-      if (!Direct) {
+      if (!Direct && row.source_layout && count == kPackSize) {
+        stage_offsets<kPackSize>(row.source_layout, first);
+        packs[line].gather(chunk.source);
+      } else if (!Direct) {
         packs[line].load(chunk.source, row.source_layout, first, count);
       } else if (count > 0 && top + line * kWarps < tile.height) {
         packs[line].load_words(chunk.source, first);

@@ -9,35 +9,38 @@
 
 namespace halfstep {
 
+// Never fused with a later sum, or a strided tensor would get other last bits.
+HS_INLINE float element_root(float row, float column, float quiet_row) {
+  return __fmul_rn(row, kFloored ? lifted(column, quotient(quiet_row, row)) : column);
+}
+
 template <int Length>
 struct PackRoots {
-  Pack<float, Length> kinds[kMaxRoots];
+  Pack<float, Length> ages[2];
 
   HS_INLINE void lend(Run& run) const {
     HS_UNROLL
-    for (int kind = 0; kind < kRoots; ++kind) run.roots[kind] = kinds[kind].values;
+    for (int age = 0; age < kRoots; ++age) run.roots[age] = ages[age].values;
   }
 
   // For a pack at any place. Its roots pass through the staging space, which a rolled loop can index.
-  HS_INLINE void find(const UpdateArgs& args, const Chunk& chunk, i64 first) {
+  HS_INLINE void find(const UpdateArgs& args, const Chunk& chunk, const Run& run, i64 first) {
     HS_UNROLL
-    for (int kind = 0; kind < kRoots; ++kind) {
+    for (int age = 0; age < kRoots; ++age) {
       RootWalk walk(chunk.row.factors, global(args.scratch.of(chunk.entry)), first);
       HS_ROLLED
       for (int i = 0; i < Length; ++i) {
-        staged<float>(i) = walk.has_ended() ? 0 : root_at(walk, kind);
-        if (++walk.column == walk.factors.columns) walk.next_row();
+        staged<float>(i) = walk.has_ended() ? 0 : root_at(walk, age, run.has_floor(age));
+        walk.advance(1);
       }
       HS_UNROLL
-      for (int i = 0; i < Length; ++i) kinds[kind].values[i] = staged<float>(i);
+      for (int i = 0; i < Length; ++i) ages[age].values[i] = staged<float>(i);
     }
   }
 
  private:
-  static HS_INLINE float root_at(const RootWalk& walk, int kind) {
-    const float row = *walk.row_roots(kind == kOldRoot), column = *walk.column_roots(kind == kOldRoot);
-    if (kFloored && kind == kHandedRoot) return floored_root(row * column, row, column, *walk.column_floor());
-    return row * column;
+  static HS_INLINE float root_at(const RootWalk& walk, int age, bool floored) {
+    return element_root(*walk.row_roots(age), *walk.column_roots(age), floored ? walk.quiet_row(age) : 0);
   }
 };
 
@@ -45,7 +48,7 @@ struct PackRoots {
 template <int Length>
 struct ChunkRoots {
   const float *rows[2], *columns[2];  // the new roots and the old
-  float column_floor;
+  float quiet_rows[2];
   u32 first_column, first_row;
   Divider width, height;
   bool is_regular;  // whether the chunk lies in one matrix, whose rows are whole packs
@@ -60,8 +63,8 @@ struct ChunkRoots {
     for (int old = 0; old <= kRelativeMoments; ++old) {
       rows[old] = walk.row_roots(old);
       columns[old] = walk.column_roots(old) - walk.column;
+      if (kFloored) quiet_rows[old] = walk.quiet_row(old);
     }
-    if (kFloored) column_floor = *walk.column_floor();
     first_column = walk.column;
     first_row = walk.row;
     width.set(factors.columns);
@@ -72,23 +75,16 @@ struct ChunkRoots {
     return kTakesAnyChunk || is_regular;
   }
 
-  HS_INLINE void find(u32 offset, PackRoots<Length>& roots) const volatile {
+  HS_INLINE void find(u32 offset, const Run& run, PackRoots<Length>& roots) const volatile {
     const Quotient line = width.divide(first_column + offset);
     if (kTakesAnyChunk && !is_regular) return find_across_rows(line, roots);
-    const float floor = kFloored ? column_floor : 0;
     HS_UNROLL
-    for (int old = 0; old <= kRelativeMoments; ++old) {
-      Pack<float, Length> pack;
-      pack.load_words(reinterpret_cast<const char*>(columns[old]), line.rest);
-      const float row = global(rows[old])[line.whole];
+    for (int age = 0; age < kRoots; ++age) {
+      Pack<float, Length>& pack = roots.ages[age];
+      pack.load_words(reinterpret_cast<const char*>(columns[age]), line.rest);
+      const float row = global(rows[age])[line.whole], quiet_row = run.has_floor(age) ? quiet_rows[age] : 0;
       HS_UNROLL
-      for (int i = 0; i < Length; ++i) {
-        // Never fused with a later sum, or a strided tensor would get other last bits.
-        const float root = __fmul_rn(pack.values[i], row);
-        roots.kinds[old ? kOldRoot : kBareRoot].values[i] = root;
-        if (kFloored && !old)
-          roots.kinds[kHandedRoot].values[i] = floored_root(root, row, pack.values[i], floor);
-      }
+      for (int i = 0; i < Length; ++i) pack.values[i] = element_root(row, pack.values[i], quiet_row);
     }
   }
 
@@ -101,7 +97,7 @@ struct ChunkRoots {
     u32 column = matrix.whole * length + start.rest, row_end = column - start.rest + length;
     HS_UNROLL
     for (int i = 0; i < Length; ++i) {
-      roots.kinds[kHandedRoot].values[i] = __fmul_rn(column_roots[column], row_roots[line]);
+      roots.ages[0].values[i] = __fmul_rn(column_roots[column], row_roots[line]);
       const bool ends_row = ++column == row_end;
       line += ends_row;
       const bool ends_matrix = line == matrix_end;

@@ -56,13 +56,15 @@ HS_INLINE void for_each_pack(Registers<>& registers, Body&& body) {
   for_each_operand([&](auto n) { body(n, static_cast<Registers<decltype(n)::value + 1>&>(registers).pack); });
 }
 
-// Scaled state is contiguous even beside a strided weight, as in channels_last. The whole rounds then gather
-// the weight and its gradient, if they share a layout.
+// Where an element's position matters, state is contiguous even beside a strided weight, as in channels_last.
+// The whole rounds then gather the weight and its gradient, if they share a layout.
+constexpr bool kGathers = kByLines || kFactored || AllMoments::kNarrow || kSame<Weight::Extra, i8>;
 template <int N>
-constexpr bool kGathered = kScaledMoments && !kFactored && !Grad::kScaled && !kWritesOutput && N <= kWeight;
+constexpr bool kGathered = kGathers && (N == kGrad ? !Grad::kScaled : N == kWeight && !kWritesOutput);
 
 HS_INLINE const i64* gathered_layout(const UpdateRow& row) {
-  return kGathered<kGrad> && row.grad_layout == row.weight_layout ? row.grad_layout : nullptr;
+  if (!kGathered<kGrad>) return kGathered<kWeight> ? row.weight_layout : nullptr;
+  return !kGathered<kWeight> || row.grad_layout == row.weight_layout ? row.grad_layout : nullptr;
 }
 
 // Where a pack lies, in packs from the chunk's first element.
@@ -170,7 +172,7 @@ HS_INLINE void run_whole_rounds(const volatile Rounds& rounds, Body&& body) {
   const auto& scales = rounds.scales;
   const i64 first = rounds.first_element;
   const u32 packs = rounds.whole * kThreads;
-  const bool strided = kGathered<kGrad> && rounds.layout;
+  const bool strided = kGathers && rounds.layout;
   HS_ROLLED
   for (u32 pack_number = threadIdx.x; pack_number < packs; pack_number += kThreads) {
     const PackPlace place = rounds.lines.find(pack_number);
@@ -182,7 +184,7 @@ HS_INLINE void run_whole_rounds(const volatile Rounds& rounds, Body&& body) {
     Registers<> registers = {};
     Run run = {};
     with_flag(strided, [&](auto gathers) {
-      if (gathers) stage_offsets(rounds.layout, first + place.packed * kLength);
+      if (gathers) stage_offsets<kLength>(rounds.layout, first + place.packed * kLength);
       for_each_pack(registers, [&](auto n, auto& pack) {
         if (gathers && kGathered<decltype(n)::value>) {
           pack.gather(data[n]);
@@ -198,7 +200,7 @@ HS_INLINE void run_whole_rounds(const volatile Rounds& rounds, Body&& body) {
     });
 #if HS_FACTORED
     PackRoots<kLength> roots;
-    rounds.roots.find(place.packed * kLength, roots);
+    rounds.roots.find(place.packed * kLength, run, roots);
     roots.lend(run);
 #endif
     body(run, first + place.packed * kLength);
@@ -211,7 +213,7 @@ HS_INLINE void run_whole_rounds(const volatile Rounds& rounds, Body&& body) {
         pack.store_words(address(n, pack), 0);
       });
       // Or NVRTC 13.0 merges the last stores of both branches into narrow ones.
-      if (kGathered<kGrad> && !gathers) asm volatile("" ::: "memory");
+      if (kGathers && !gathers) asm volatile("" ::: "memory");
     });
     for_each_moment([&](auto n, auto format) {
       if (format.kScaled && threadIdx.x % kThreadsPerBlock == 0)
@@ -245,7 +247,7 @@ HS_INLINE void run_other_rounds(const UpdateArgs& args, const Chunk& chunk, cons
     });
 #if HS_FACTORED
     PackRoots<kLength> roots;
-    roots.find(args, chunk, place.element + within);
+    roots.find(args, chunk, run, place.element + within);
     roots.lend(run);
 #endif
     body(run, place.element + within);

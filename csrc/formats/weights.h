@@ -71,9 +71,7 @@ struct SplitWeight {
   static HS_INLINE Bits load_remainder(At<T> low) {
     return bit_cast<Bits>(load_integer(low)) << kDropped;
   }
-  static HS_INLINE Bits load_remainder(At<Nibbles> low) {
-    return bit_cast<Bits>(bit_cast<Ints>(load_high4(low)) >> 28) << kDropped;
-  }
+  static HS_INLINE Bits load_remainder(At<Nibbles> low) { return load_shifted4(low); }
 };
 
 // The most that rounding to the place's type can leave over: between half an ulp and one ulp.

@@ -1,4 +1,9 @@
-"""A squared moment that keeps one number for each row and each column of a matrix: v = r c' / mean(c)."""
+"""A squared moment that keeps one number for each row and each column of a matrix: v = r c' / mean(c).
+
+A rule may put a floor of min(r, c) / 2 under v. A step then stores a relative moment as its ratio to the root with that
+floor, since without it the ratio has outliers. It marks this by giving each block a negative scale. A block with a
+positive scale is relative to the root without the floor.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfstep.ops.abi import BLOCK_SIZE
 from halfstep.ops.formats.moments import MomentFormat, TensorKinds
 
 
@@ -60,3 +66,14 @@ def relative_columns(columns: Tensor) -> Tensor:
     """c / mean(c) for each matrix, or zero before its first gradient."""
     mean = columns.mean(-1, keepdim=True)
     return torch.where(mean > 0, columns / mean, 0)
+
+
+def floor_roots(rows: Tensor, columns: Tensor) -> Tensor:
+    """The root of the floor, from means that broadcast."""
+    return torch.minimum((rows / 2).sqrt(), (columns / 2).sqrt())
+
+
+def stored_divisor(roots: Tensor, floors: Tensor, scales: Tensor) -> Tensor:
+    """What blocks with these scales are relative to. All three are matrices."""
+    marked = (scales < 0).unsqueeze(2).expand(-1, -1, BLOCK_SIZE).flatten(1)[:, : roots.shape[1]]
+    return torch.where(marked, torch.maximum(roots, floors), roots)

@@ -21,7 +21,7 @@ _SPARE = 16  # floats, which the CPU's last vector may read
 class Tiling:
     factors: abi.Factors
     line_length: int  # of the gradient's codes, or 0 if it has none
-    floored: bool  # whether each matrix keeps a number for its floor
+    floored: bool  # whether each matrix keeps two numbers for its floor
 
     @classmethod
     def of(
@@ -51,7 +51,7 @@ class Tiling:
         f = self.factors
         columns = (f.bands + f.keeps_old_roots) * f.column_plane
         rows = (f.strips + f.keeps_old_roots) * f.row_plane
-        return int(columns + rows + _aligned(f.stack) * self.floored + _SPARE)
+        return int(columns + rows + _aligned(2 * f.stack) * self.floored + _SPARE)
 
     def extent(self, first: int, stop: int) -> tuple[int, int]:
         """The items of the gradient among which the tiles from `first` to `stop` lie: whole bands of them."""

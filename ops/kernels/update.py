@@ -60,7 +60,7 @@ class Kernels:
         tiling = None
         if form := storage.factored:
             coded_length = length if storage.gradient.scaled else 0
-            floored = bool(slot.rule.factoring and slot.rule.factoring.min_line_share)
+            floored = bool(slot.rule.factoring and slot.rule.factoring.floored)
             tiling = Tiling.of(
                 form.matrices(weight.shape), self.runtime.tile_columns, bool(storage.relative), coded_length, floored
             )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from halfstep.ops.formats.factored import FactoredMoment, Matrices, relative_columns
+from halfstep.ops.formats.factored import FactoredMoment, Matrices, floor_roots, relative_columns
 from halfstep.ops.portable.pieces import Piece
 from halfstep.ops.step.result import scalar_dtype
 
@@ -23,6 +23,8 @@ class FactorStep:
         self._row_sums, self.column_norms = (
             torch.zeros(shape, dtype=scalar_dtype(device), device=device) for shape in shapes
         )
+        # The old and the new, each for rows and for columns.
+        self._lines: dict[bool, tuple[Tensor, Tensor]] = {}
         self._roots: dict[bool, tuple[Tensor, Tensor]] = {}
 
     def include(self, piece: Piece, grad: Tensor) -> None:
@@ -38,26 +40,20 @@ class FactorStep:
         return self.column_norms.sqrt_().view(-1)
 
     def advance(self, rate: float | Tensor, floor: float, skipped: Tensor | None) -> None:
-        self._roots[True] = self._roots_now()
+        self._note_lines(old=True)
         for mean, sums, count in zip(
             self._means, (self._row_sums, self.column_norms.square()), self._counts, strict=True
         ):
             news = sums.view(mean.shape) / count + floor
             advanced = (mean + rate * (news - mean)).clamp(max=torch.finfo(mean.dtype).max)
             mean.copy_(advanced if skipped is None else torch.where(skipped, mean, advanced))
-        self._roots[False] = self._roots_now()
+        self._note_lines(old=False)
 
     def roots(self, piece: Piece, old: bool) -> Tensor:
         return self._for_each_element(torch.mul, *self._roots[old], piece)
 
-    def floored_roots(self, piece: Piece, share: float) -> Tensor:
-        """The new roots, with their squares at least this share of the lesser of their row's and column's means."""
-        roots = self.roots(piece, old=False)
-        if not share:
-            return roots
-        rows, columns = ((share * mean).sqrt() for mean in self._means)
-        floors = rows.view(self._row_sums.shape), columns.view(self.column_norms.shape)
-        return torch.maximum(roots, self._for_each_element(torch.minimum, *floors, piece))
+    def floors(self, piece: Piece, old: bool) -> Tensor:
+        return self._for_each_element(floor_roots, *self._lines[old], piece)
 
     def _for_each_element(
         self, join: Callable[[Tensor, Tensor], Tensor], of_rows: Tensor, of_columns: Tensor, piece: Piece
@@ -68,9 +64,11 @@ class FactorStep:
         ]
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(piece.shape)
 
-    def _roots_now(self) -> tuple[Tensor, Tensor]:
-        rows, columns = self._means
-        return rows.sqrt().view(self._row_sums.shape), relative_columns(columns).sqrt().view(self.column_norms.shape)
+    def _note_lines(self, old: bool) -> None:
+        rows = self._means[0].clone().view(self._row_sums.shape)
+        columns = self._means[1].clone().view(self.column_norms.shape)
+        self._lines[old] = rows, columns
+        self._roots[old] = rows.sqrt(), relative_columns(columns).sqrt()
 
 
 def _boxes(piece: Piece, matrices: Matrices) -> Iterator[tuple[slice, tuple[int, int, int], tuple[slice, ...]]]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.formats.average import warming_decay
-from halfstep.ops.formats.factored import FactoredMoment
+from halfstep.ops.formats.factored import FactoredMoment, stored_divisor
 from halfstep.ops.formats.gradients import CodedGradient
 from halfstep.ops.formats.moments import MomentFormat, RelativeMoment, ScaledMoment, blocks_in
 from halfstep.ops.formats.noise import Noise, noise_key
@@ -175,9 +175,8 @@ class _TensorStep:
         return grad if self.factor is None else grad * self.factor
 
     def _moments(self, piece: Piece) -> list[Tensor]:
-        line_share = self.rule.factoring.min_line_share if self.rule.factoring else 0.0
         moments = [
-            self.factors.floored_roots(piece, line_share)
+            self._factored_roots(piece, form)
             if isinstance(form, FactoredMoment)
             else _decoded(form, piece, self.buffers[form.key], self.buffers.get(form.scale_key))
             for form in self.storage.moments
@@ -185,9 +184,20 @@ class _TensorStep:
         for position, form in enumerate(self.storage.moments):
             if isinstance(form, RelativeMoment):
                 is_factored = isinstance(form.divisor, FactoredMoment)
-                root = self.factors.roots(piece, old=True) if is_factored else moments[form.divisor_position].sqrt()
+                root = self._old_roots(piece, form) if is_factored else moments[form.divisor_position].sqrt()
                 moments[position] = moments[position] * root
         return moments
+
+    def _has_floor(self, form: MomentFormat) -> bool:
+        return isinstance(form, FactoredMoment) and self.rule.factoring is not None and self.rule.factoring.floored
+
+    def _factored_roots(self, piece: Piece, form: FactoredMoment) -> Tensor:
+        roots = self.factors.roots(piece, old=False)
+        return torch.maximum(roots, self.factors.floors(piece, old=False)) if self._has_floor(form) else roots
+
+    def _old_roots(self, piece: Piece, form: RelativeMoment) -> Tensor:
+        scales = self._read(piece.stored_as(blocks_in), form.scale_key)
+        return stored_divisor(self.factors.roots(piece, old=True), self.factors.floors(piece, old=True), scales)
 
     def _move_weight(self, piece: Piece, value: Tensor, delta: Tensor, noise: Any) -> None:
         form, average = self.storage.weight, self.storage.average
@@ -211,7 +221,7 @@ class _TensorStep:
         ]
         for position, form in enumerate(forms):
             if isinstance(form, RelativeMoment):
-                held[position] = self._ratio(piece, form, held[position], held[form.divisor_position])
+                held[position] = self._ratio(form, held[position], held[form.divisor_position])
         if self.storage.scaled:
             # An element whose moments overflowed starts again from zero, so that it cannot spoil its block's scale.
             healthy = sum(held[1:], held[0]).abs() < torch.inf
@@ -219,21 +229,24 @@ class _TensorStep:
             if isinstance(form, FactoredMoment):
                 continue
             dither = noise.bits(form.squared) if form.stochastic else None
-            if isinstance(form, ScaledMoment) and not isinstance(form, CodedGradient):
+            if isinstance(form, RelativeMoment) and self._has_floor(form.divisor):
+                stored, scales = form.encode_finite(torch.where(healthy, -value, 0), dither)
+                scales = -scales  # which marks the floor
+            elif isinstance(form, ScaledMoment) and not isinstance(form, CodedGradient):
                 stored, scales = form.encode_finite(torch.where(healthy, value, 0), dither)
             else:
                 stored, scales = form.encode(value, dither)
             self._write(piece.stored_as(form.stored_length), form.key, stored)
             self._write(piece.stored_as(blocks_in), form.scale_key, scales)
 
-    def _ratio(self, piece: Piece, form: RelativeMoment, value: Tensor, divisor: Tensor) -> Tensor:
-        """A scaled or factored `divisor` is a root already. The ratio is to the root without a floor."""
+    def _ratio(self, form: RelativeMoment, value: Tensor, divisor: Tensor) -> Tensor:
+        """A scaled or factored `divisor` is a root already."""
         is_factored = isinstance(form.divisor, FactoredMoment)
         root = divisor if is_factored or form.divisor.scaled else divisor.sqrt()
         if self.rule.ratio_betas:
             beta1, beta2 = (getattr(self.hyper, name) for name in self.rule.ratio_betas)
             value = form.limited(value, root, (beta1, beta2), self.count.to(scalar_dtype(self.weight.device)))
-        return form.ratio(value, self.factors.roots(piece, old=False) if is_factored else root)
+        return form.ratio(value, root)
 
     def _read(self, piece: Piece, key: str) -> Any:
         return piece.read(self.buffers[key]) if key else None

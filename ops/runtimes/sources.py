@@ -41,7 +41,7 @@ def update_program(rule: Rule, storage: Storage) -> Program:
     moments = [moment.cpp_type() for moment in storage.moments]
     moments += ["NoMoment"] * (MAX_MOMENTS - len(moments))
     factored = storage.factored is not None
-    line_share = rule.factoring.min_line_share if rule.factoring and factored else 0.0
+    floored = factored and rule.factoring is not None and rule.factoring.floored
     betas = ", ".join(f"h.{name}" for name in rule.ratio_betas) if rule.ratio_betas else "1, 1"
     lines = [
         f"using Grad = {storage.gradient.cpp_type()};",
@@ -55,7 +55,7 @@ def update_program(rule: Rule, storage: Storage) -> Program:
         f"constexpr bool kAdaptive = {cpp_bool(rule.direction is not None)};",
         f"constexpr bool kMeasuresWeights = {cpp_bool(rule.needs_weight_rms)};",
         f"struct Hyper {{ double {', '.join(('lr', *rule.hyperparameters))}; }};",
-        f"constexpr float kRootShare = {line_share**0.5};",
+        f"constexpr bool kFloored = {cpp_bool(floored)};",
         f"HS_INLINE Betas ratio_betas(const Hyper& h) {{ return {{{betas}}}; }}",
         source_of(rule),
     ]

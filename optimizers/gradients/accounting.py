@@ -58,7 +58,7 @@ def memory_use(mode: GradientMode, transform_bytes: int, on_gpu: bool) -> Memory
         host += moved + mode.bytes_for(param, False) - gradient
         if form := storage.factored:  # the partial sums of its rows and columns
             width = (CpuRuntime if local.is_cpu and not on_gpu else CudaRuntime).tile_columns
-            floored = bool(recipe.rule.factoring and recipe.rule.factoring.min_line_share)
+            floored = bool(recipe.rule.factoring and recipe.rule.factoring.floored)
             sums += 4 * Tiling.of(form.matrices(local.shape), width, bool(storage.relative), 0, floored).scratch_floats
     bucket = mode.bucket_bytes()
     if not mode.accumulates:  # a released step measures one bucket at a time

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.ops.formats.factored import FactoredMoment, relative_columns
+from halfstep.ops.formats.factored import FactoredMoment, floor_roots, relative_columns, stored_divisor
 from halfstep.ops.formats.moments import MomentFormat, RelativeMoment
 from halfstep.ops.formats.storage import Storage
 from halfstep.ops.step.ranks import sum_over_shards
@@ -43,7 +43,8 @@ def write_moments(state: State, storage: Storage, values: Mapping[str, Tensor], 
             # A ratio to zero can hold nothing, and the caller may be about to set the divisor too.
             square = read_moment(state, form.divisor, param)
             values[form.divisor.key] = torch.where(square > 0, square, values[form.key].to(square).square())
-        elif form.divisor.key in values and form.key not in values:
+    for form in storage.relative:
+        if form.divisor.key in values and form.key not in values:
             values[form.key] = read_moment(state, form, param)
     overwrite_moments(state, storage, values, param)
 
@@ -71,8 +72,20 @@ def _decoded(state: State, form: MomentFormat, rows: Any, like: Tensor) -> Tenso
         value = stored
     value = value.to(like).reshape(like.shape)
     if isinstance(form, RelativeMoment):
-        return value.mul_(_decoded(state, form.divisor, rows, like).sqrt())
+        return value.mul_(_divisor(state, form, rows, like))
     return value
+
+
+def _divisor(state: State, form: RelativeMoment, rows: Any, like: Tensor) -> Tensor:
+    roots = _decoded(state, form.divisor, rows, like).sqrt()
+    if not isinstance(form.divisor, FactoredMoment):
+        return roots
+    row_means = local_part(state[form.divisor.row_key])[rows].to(like)
+    column_means = local_part(state[form.divisor.column_key])[rows if form.divisor.stacked else ...].to(like)
+    floors = floor_roots(row_means.unsqueeze(-1), column_means.unsqueeze(-2))
+    scales = local_part(state[form.scale_key])[rows].to(like.device)
+    grid = rows_of(like.shape)
+    return stored_divisor(roots.reshape(grid), floors.reshape(grid), scales).view_as(like)
 
 
 def _write_rows(state: State, form: MomentFormat, values: Mapping[str, Tensor], rows: Any) -> None:

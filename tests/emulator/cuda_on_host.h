@@ -39,6 +39,7 @@ inline bool __any_sync(unsigned mask, bool vote) {
 inline unsigned __funnelshift_r(unsigned low, unsigned high, int shift) {
   return ((unsigned long long)high << 32 | low) >> shift;
 }
+inline float __saturatef(float x) { return x > 1 ? 1 : x > 0 ? x : 0; }
 inline double __dsqrt_rn(double x) { return __builtin_sqrt(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 extern "C" float sqrtf(float x), fabsf(float x), copysignf(float size, float sign), fmaxf(float a, float b),

@@ -9,8 +9,9 @@ from layouts import BF16, FP32, assert_steps_match_float64
 import halfstep
 from reference import noise
 
-# Two bands and two strips of tiles; odd rows; experts whose rows of codes start inside a block; tiny matrices.
-SHAPES = [(258, 264), (33, 131), (2, 40, 72), (20, 24, 3, 3), (131,)]
+# Two bands and two strips of tiles; odd rows; experts whose rows of codes start inside a block; tiny matrices,
+# of several work items; matrices of one element; narrow ones.
+SHAPES = [(258, 264), (33, 131), (2, 40, 72), (60, 24, 3, 3), (40, 64, 1, 1), (300, 16), (3, 260, 3), (131,)]
 
 
 @pytest.mark.parametrize(("dtype", "moments", "weights"), [(FP32, "fp32", "native"), (BF16, "int4", "split4")], ids=str)

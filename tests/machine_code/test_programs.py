@@ -48,9 +48,10 @@ def test_the_trainer_learns_real_text_on_the_cuda_kernels_as_it_does_on_the_cpu(
     assert losses(tmp_path / "gpu")[:15] == pytest.approx(losses(tmp_path / "cpu")[:15], rel=0.003)
 
 
-def test_the_trainer_learns_real_text_with_narrow_moments_and_released_gradients(tmp_path):
+def test_the_trainer_learns_real_text_in_three_bytes(tmp_path):
     """The model is wide enough for a bucket to be stepped during backward. A race would end the run."""
-    settings = ["precision=bf16", "optimizer.moments=int8", "optimizer.gradients=release"]
+    formats = ["optimizer.moments=int4", "optimizer.second_moment=factored", "optimizer.weights=split4"]
+    settings = ["precision=bf16", *formats, "optimizer.gradients=release"]
     summary = train(tmp_path, *settings, "++task.dim=128", "++optimization.lr=0.005")
     assert summary["backend"] == "cuda" and summary["valid_loss"] < 0.6 * math.log(256)
 
@@ -79,7 +80,8 @@ def test_halfstep_check_passes_on_a_gpu(monkeypatch, capsys):
 
 def test_a_step_stays_within_its_instructions_and_registers():
     report = run("benchmarks/instructions.py")
-    rows = re.findall(r"^(\w+) +([\d.]+) +(\d+) +(\d+) +(\d+) ", report, re.MULTILINE)
-    assert len(rows) >= 7, report
-    for name, instructions, target, registers, spilled in rows:
+    rows = re.findall(r"^(\w+) +([\d.]+) +(\d+) +(\d+) +(\d+) +([\d.]+) ", report, re.MULTILINE)
+    assert len(rows) >= 13, report
+    for name, instructions, target, registers, spilled, fp64 in rows:
         assert 10 < float(instructions) <= int(target) and int(registers) <= 80 and spilled == "0", name
+        assert float(fp64) < 2, name

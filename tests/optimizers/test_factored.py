@@ -48,6 +48,55 @@ def test_the_other_adams_match_float64(name, options, backend):
     assert_matches(optimizer, reference)
 
 
+def test_quiet_rows_and_columns_are_divided_by_the_floor(backend):
+    shapes = [(17, 256), (16, 264), (3, 40, 36)]
+    optimizer = build(backend, shapes=shapes)
+    reference = reference_for(optimizer)
+    for step in range(2):
+        grads = [noise(shape, step) * noise((*shape[:-1], 1), 7).exp() * noise(shape[-1], 8).exp() for shape in shapes]
+        for param, grad in zip(params_of(optimizer), grads, strict=True):
+            param.grad = backend.tensor(grad)
+        optimizer.step(), reference.step(grads)
+    assert_matches(optimizer, reference)
+    for state in reference.state:
+        assert 0.1 < (state["v"] < torch.minimum(state["r"], state["c"]) / 2).double().mean() < 0.9
+
+
+@pytest.mark.parametrize("moments", ["fp32", "int4"])
+@pytest.mark.parametrize("spike", [0, (0, 0), (slice(None), 0)], ids=["row", "element", "column"])
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_a_clipped_spike_does_not_speed_up_the_rest_of_its_matrix(spike, moments, backend):
+    sizes = {}
+    for kind, own in ("full", "fp32"), ("factored", moments):
+        options = {"second_moment": kind, "moments": own, "max_grad_norm": 1.0, "weight_decay": 0.0}
+        optimizer = build(backend, shapes=[(32, 128)], **options)
+        (param,), sizes[kind] = params_of(optimizer), 0.0
+        for step in range(200):
+            param.detach().zero_()
+            param.grad = 3e-5 * noise(param.shape, step)
+            if step == 100:
+                param.grad[spike] *= 1e6
+            optimizer.step()
+            sizes[kind] += (step > 100) * param[1:, 1:].square().mean().sqrt().item()
+    assert 0.7 < sizes["factored"] / sizes["full"] < 2
+
+
+def test_a_first_moment_beside_the_floor_is_read_rightly_with_either_sign_of_its_scale(backend):
+    """A step stores it over the floor. Loaded values, and older releases' codes, are not."""
+    exact, stepped, loaded = (build(backend, shapes=[(16, 264)], moments=name) for name in ("fp32", "int8", "int8"))
+    sizes = noise((16, 1), 7).exp() * noise(264, 8).exp()
+    for step in range(3):
+        if step == 2:
+            loaded.load_state_dict(exact.state_dict())
+            signs = [next(iter(o.state.values()))["exp_avg_block_scale"].sign().mean() for o in (stepped, loaded)]
+            assert signs == [-1, 1]
+        for optimizer in exact, stepped, loaded:
+            params_of(optimizer)[0].grad = backend.tensor(noise(sizes.shape, step) * sizes)
+            optimizer.step()
+    expected, *others = (exported(optimizer, "exp_avg")[0] / sizes for optimizer in (exact, stepped, loaded))
+    assert all((value - expected).norm() < 0.03 * expected.norm() for value in others)
+
+
 def test_a_lone_gradient_steps_by_5_lr_at_most(backend):
     optimizer = build(backend, shapes=[(64, 64)], weight_decay=0.0)
     (param,) = params_of(optimizer)
