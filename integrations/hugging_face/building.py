@@ -28,6 +28,7 @@ _MEMBER_KEYS = ("params", "param_names")
 
 
 class BuildsOptimizer(Trainer):
+    lr_scheduler: Any
     halfstep_setup: Setup
 
     def get_optimizer_cls_and_kwargs(self, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:  # type: ignore[override]

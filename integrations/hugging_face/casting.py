@@ -31,14 +31,14 @@ class CastsModels(Trainer):
         return model
 
 
-def plan_model_cast(trainer: Any, model: nn.Module, setup: Setup) -> Cast:
+def plan_model_cast(trainer: Any, model: Any, setup: Setup) -> Cast:
     if setup.dtype is None:
         return Cast({})
     model = plain_model(model)
     return plan_cast(model, setup.dtype, _named_to_keep(Parameters(trainer, model), model, setup))
 
 
-def cast_job(trainer: Any, model: nn.Module, setup: Setup, cast: Cast) -> None:
+def cast_job(trainer: Any, model: Any, setup: Setup, cast: Cast) -> None:
     """`cast` is the plan for the trained model."""
     resize_heads_in_place(model)
     if setup.dtype is None:
