@@ -96,7 +96,7 @@ class ScaledMoment(MomentFormat):
 
     def encode(self, value: Tensor, dither: Tensor | None = None) -> tuple[Tensor, Tensor]:
         value = value.sqrt() if self.squared else value
-        return self.encode_finite(torch.where(value.abs() < torch.inf, value, 0), dither)
+        return self.encode_finite(value.nan_to_num(0, 0, 0), dither)
 
     def encode_finite(self, value: Tensor, dither: Tensor | None) -> tuple[Tensor, Tensor]:
         """A squared moment is given by its root."""
@@ -106,7 +106,7 @@ class ScaledMoment(MomentFormat):
 
     def raised_to_storable(self, root: Tensor) -> Tensor:
         """Each root, or the smallest positive one that its block can store if that is larger."""
-        scales = self._scales_of(torch.where(root < torch.inf, root, 0))
+        scales = self._scales_of(root.nan_to_num(0, 0, 0))
         return _by_block(torch.maximum, root, scales * self.smallest_root)
 
     def _scales_of(self, value: Tensor) -> Tensor:

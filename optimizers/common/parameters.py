@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,28 +44,19 @@ def is_trainable(param: Tensor) -> bool:
     return not is_lazy(param) and (param.requires_grad or param.grad is not None)
 
 
-class ParameterFinder:
-    """Finds a parameter's group in constant time, and searches again when someone has edited the groups."""
-
-    def __init__(self) -> None:
-        self._places: dict[int, tuple[int, int, int]] = {}
-
-    def find(self, groups: Sequence[Group], param: Tensor) -> tuple[int, Group]:
-        """Its position among all parameters when it was last searched for, and its group."""
-        if not self._knows(groups, param):
-            places = [(n, at, p) for n, group in enumerate(groups) for at, p in enumerate(group["params"])]
-            self._places = {id(p): (index, n, at) for index, (n, at, p) in enumerate(places)}
-        if id(param) not in self._places:
-            raise ValueError(f"This tensor of shape {tuple(param.shape)} is not one of the optimizer's parameters.")
-        index, number, _ = self._places[id(param)]
-        return index, groups[number]
-
-    def _knows(self, groups: Sequence[Group], param: Tensor) -> bool:
-        try:
-            _, number, position = self._places[id(param)]
-            return groups[number]["params"][position] is param
-        except LookupError:
-            return False
+def find_parameter(groups: Sequence[Group], param: Tensor, places: dict[int, Any]) -> tuple[int, Group]:
+    """Its position among all parameters, and its group. `places` is a cache, which follows edits of the groups."""
+    with contextlib.suppress(LookupError):
+        position, number, index = places[id(param)]
+        if groups[number]["params"][index] is param:
+            return position, groups[number]
+    places.clear()
+    for number, group in enumerate(groups):
+        for index, member in enumerate(group["params"]):
+            places[id(member)] = len(places), number, index
+    if id(param) not in places:
+        raise ValueError(f"This tensor of shape {tuple(param.shape)} is not one of the optimizer's parameters.")
+    return find_parameter(groups, param, places)
 
 
 def check_new_parameters(groups: Sequence[Group], first: int) -> list[Tensor]:

@@ -41,13 +41,11 @@ class Layout(NamedTuple):
         A master of zero does not round to its weight, so the first step replaces it.
         """
         whole = self._kinds(self.param)
-        result = {}
-        for key, (shape, dtype) in self._kinds(local_part(self.param)).items():
-            if key in state:
-                result[key] = state[key]
-            else:
-                result[key] = as_part_of(self._zeros(key, shape, dtype), self.sharded_like(key), whole[key][0])
-        return result
+        return state | {
+            key: as_part_of(self._zeros(key, *kind), self.sharded_like(key), whole[key][0])
+            for key, kind in self._kinds(local_part(self.param)).items()
+            if key not in state
+        }
 
     def sharded_like(self, key: str) -> Tensor:
         return local_part(self.param) if key in ("step", *self.storage.replicated_keys) else self.param

@@ -60,8 +60,7 @@ def load(store: StateStore, state_dict: State) -> None:
             try:
                 if _holds_moments(entry, param, rule):
                     arrival.refuse_cast(entry, signature)
-                    if is_keyed_by_name(saved_group):
-                        arrival.refuse_bare_codes(entry, param, rule, saved_group)
+                    arrival.refuse_bare_codes(entry, param, rule, saved_group)
                     _refuse_other_moments(entry, rule)
                     convert.recognised(entry, param, rule, recipe.storage_for(param))
             except StateError as error:
@@ -87,7 +86,7 @@ def adopt_unpickled(store: StateStore, unstepped: Mapping[int, State], is_before
             low_bits.restore(param, unstepped[position])
         if type(state := store.states.get(param)) is dict:
             state = store.states[param] = Entry(with_released_offset(state) if is_before_offloading else state)
-            if low_bits.key_in(state) and not is_lazy(param):
+            if low_bits.key_in(state):
                 low_bits.record_of(param).assign(param, state)
 
 
@@ -171,7 +170,7 @@ def _refuse_other_moments(entry: State, rule: Rule) -> None:
         raise StateError(f"is that of another optimizer: it has {others[0]!r}, where this one keeps {sorted(ours)}")
 
 
-def _extra_entries(state: Mapping[Any, Any], saved_groups: list[Group]) -> dict[Any, Any]:
+def _extra_entries(state: State, saved_groups: list[Group]) -> State:
     """Copies of what hooks and wrappers keep in `optimizer.state` under keys of their own."""
     listed = {key for group in saved_groups for key in group["params"]}
     extras = {key: value for key, value in state.items() if key not in listed}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import reprlib
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -20,8 +21,7 @@ _BY_POSITION = "To load by position anyway, delete 'param_names' from the saved 
 def aligned(state_dict: Any, groups: list[Group]) -> dict[str, Any]:
     """The state dict with its groups, and their lists of parameters, in the order of `groups`."""
     if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
-        found = list(state_dict) if isinstance(state_dict, Mapping) else type(state_dict).__name__
-        raise ValueError(f"An optimizer's state dict has the keys 'state' and 'param_groups'; found {found}.")
+        raise ValueError(f"An optimizer's state dict has 'state' and 'param_groups'; found {reprlib.repr(state_dict)}.")
     saved = [{"params": [], **group} for group in state_dict["param_groups"]]
     ours = names_of(groups)
     theirs = ours and _saved_names(saved, ours)

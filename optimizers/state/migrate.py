@@ -8,17 +8,16 @@ the next step upgrades it.
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfstep.ops.formats.average import KEY, with_released_offset
 from halfstep.ops.formats.moments import scaled_formats
-from halfstep.ops.formats.storage import Storage
 from halfstep.ops.rule import Rule
-from halfstep.optimizers.common.options import Group
+from halfstep.optimizers.common.options import Group, hyper_of
 from halfstep.optimizers.state.entry import State
 from halfstep.optimizers.state.moment_values import overwrite_moments, read_moment
 
@@ -59,11 +58,15 @@ def rule_as_stored(rule: Rule, group: Group) -> Rule:
     return _absolute(rule) if is_old(group) else rule
 
 
-def make_codes_relative(state: State, param: Tensor, storage: Storage, group: Group) -> None:
+def make_codes_relative(state: State, param: Tensor, recipe: Any, group: Group) -> None:
+    storage = recipe.storage_for(param)
+    rule = recipe.rule
     for form in storage.relative:
-        limit = read_moment(state, form.divisor, param).sqrt() * _largest_ratio(group, int(state["step"]))
         value = read_moment(state, scaled_formats(form.key, squared=False)[form.name], param)
-        overwrite_moments(state, storage, {form.key: value.clamp(-limit, limit)}, param)
+        if rule.ratio_betas:  # the old codes of a quiet element could be far too large for its root
+            betas: Any = [getattr(hyper_of(group, rule), name) for name in rule.ratio_betas]
+            value = form.limited(value, read_moment(state, form.divisor, param).sqrt(), betas, state["step"].to(value))
+        overwrite_moments(state, storage, {form.key: value}, param)
 
 
 def restored_average(entry: State, saved_group: Group) -> State:
@@ -79,13 +82,3 @@ def restored_average(entry: State, saved_group: Group) -> State:
 @functools.lru_cache(maxsize=256)
 def _absolute(rule: Rule) -> Rule:
     return replace(rule, moments=tuple(replace(moment, relative_to=None) for moment in rule.moments))
-
-
-def _largest_ratio(group: Group, step: int) -> float:
-    """The old codes of a quiet element could be far too large for its root, and each step was bounded to match."""
-    if len(group.get("betas", ())) != 2 or step == 0:
-        return torch.finfo(torch.float16).max
-    beta1, beta2 = map(float, group["betas"])
-    gain = 1 if group.get("grad_averaging", True) else 1 / (1 - beta1)
-    largest_step = gain * max(4.9, 1.25 * (1 - beta1) / math.sqrt(1 - beta2))
-    return largest_step * (1 - beta1**step) / math.sqrt(1 - beta2**step)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from halfstep.optimizers.state.entry import State
 def read_moment(state: State, form: MomentFormat, param: Tensor) -> Tensor:
     """A copy, in fp32 or float64."""
     stored = local_part(state[form.keys[0]])
-    shape: tuple[int, ...] = stored.shape
+    shape: Any = stored.shape
     if form.bits < 8 or isinstance(form, FactoredMoment):  # which have the parameter's rows, but not its shape
         shape = (len(stored), *param.shape[1:]) if param.dim() > 1 else param.shape
     value = memory.zeros(shape, full_dtype(stored), stored.device)
@@ -32,7 +31,7 @@ def read_moment(state: State, form: MomentFormat, param: Tensor) -> Tensor:
     return value
 
 
-def write_moments(state: State, storage: Storage, values: Mapping[str, Tensor], param: Tensor) -> None:
+def write_moments(state: State, storage: Storage, values: State, param: Tensor) -> None:
     """Sets the moments that `values` names, and keeps the values of the others.
 
     Under sharding, all ranks must write a factored moment together.
@@ -49,7 +48,7 @@ def write_moments(state: State, storage: Storage, values: Mapping[str, Tensor], 
     overwrite_moments(state, storage, values, param)
 
 
-def overwrite_moments(state: State, storage: Storage, values: Mapping[str, Tensor], param: Tensor) -> None:
+def overwrite_moments(state: State, storage: Storage, values: State, param: Tensor) -> None:
     """Leaves the codes of the other moments, so that a relative one follows its divisor."""
     for form in sorted(storage.moments, key=storage.relative.__contains__):
         if form.key in values and isinstance(form, FactoredMoment):
@@ -61,15 +60,13 @@ def overwrite_moments(state: State, storage: Storage, values: Mapping[str, Tenso
 
 def _decoded(state: State, form: MomentFormat, rows: Any, like: Tensor) -> Tensor:
     """The values of these rows, with the shape, dtype and device of `like`."""
-    stored = local_part(state[form.keys[0]])[rows]
+    value = local_part(state[form.keys[0]])[rows]
     if isinstance(form, FactoredMoment):
         columns = local_part(state[form.column_key])[rows if form.stacked else ...]
-        value = stored.to(like).unsqueeze(-1) * relative_columns(columns.to(like)).unsqueeze(-2)
+        value = value.to(like).unsqueeze(-1) * relative_columns(columns.to(like)).unsqueeze(-2)
     elif form.scaled:
-        value = form.decode(stored.reshape(rows_of(stored.shape)), local_part(state[form.scale_key])[rows])
+        value = form.decode(value.reshape(rows_of(value.shape)), local_part(state[form.scale_key])[rows])
         value = value[:, : rows_of(like.shape)[1]]
-    else:
-        value = stored
     value = value.to(like).reshape(like.shape)
     if isinstance(form, RelativeMoment):
         return value.mul_(_divisor(state, form, rows, like))
@@ -88,15 +85,12 @@ def _divisor(state: State, form: RelativeMoment, rows: Any, like: Tensor) -> Ten
     return stored_divisor(roots.reshape(grid), floors.reshape(grid), scales).view_as(like)
 
 
-def _write_rows(state: State, form: MomentFormat, values: Mapping[str, Tensor], rows: Any) -> None:
+def _write_rows(state: State, form: MomentFormat, values: State, rows: Any) -> None:
     stored = local_part(state[form.key])[rows]
     value = values[form.key][rows].to(stored.device, full_dtype(stored))
     if isinstance(form, RelativeMoment):
-        if form.divisor.scaled and form.divisor.key in values:
-            # A quiet element's root is stored far too high. Its steps depend on the ratio to the true one.
-            square = values[form.divisor.key][rows].to(value)
-        else:
-            square = _decoded(state, form.divisor, rows, value)
+        is_rounded = form.divisor.scaled and form.divisor.key in values  # steps depend on the ratio to the true root
+        square = values[form.divisor.key][rows].to(value) if is_rounded else _decoded(state, form.divisor, rows, value)
         value = form.ratio(value, square.sqrt())
     codes, scales = form.encode(value.reshape(rows_of(value.shape)))
     stored.copy_(codes.reshape(stored.shape))

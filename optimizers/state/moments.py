@@ -17,7 +17,7 @@ from halfstep.optimizers.common.parameters import full_dtype
 from halfstep.optimizers.state import seeds
 from halfstep.optimizers.state.entry import State
 from halfstep.optimizers.state.moment_values import read_moment, write_moments
-from halfstep.optimizers.state.saved import BOOKKEEPING, UNSAVED_OPTIONS
+from halfstep.optimizers.state.saved import BOOKKEEPING
 from halfstep.optimizers.state.store import Member, StateStore
 
 
@@ -64,7 +64,7 @@ def average_over(store: StateStore, group: dist.ProcessGroup | None) -> None:
 def torch_state_dict(store: StateStore) -> State:
     """In the layout of torch's own optimizers."""
     states = {member.position: state for member in store.with_state() if (state := _exported(store, member))}
-    ours = {"params", *OPTION_DEFAULTS, *UNLISTED_DEFAULTS, *UNSAVED_OPTIONS, *store.rules.built_options, *BOOKKEEPING}
+    ours = {"params", *OPTION_DEFAULTS, *UNLISTED_DEFAULTS, *store.rules.built_options, *BOOKKEEPING}
     positions = itertools.count()
     groups = []
     for group in store.groups:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.algorithms import Joinable
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep.ops.tensors.sharding import is_sharded
@@ -24,8 +25,8 @@ def broadcast_low_bits(params: Iterable[Tensor]) -> None:
     ranks = ddp_groups()
     for param in narrow:
         if id(param) in ranks:
-            own = low_bits.value_of(param)
-            first = own.clone(memory_format=torch.contiguous_format)
+            own = low_bits.value_of(param).contiguous()
+            first = own.clone()
             dist.broadcast(first, group_src=0, group=ranks[id(param)])
             if not torch.equal(first, own):
                 weight, extra = low_bits.split(first, param.dtype)
@@ -38,8 +39,6 @@ def ddp_groups() -> dict[int, Any]:
 
     DDP leaves no mark on its parameters, so its wrappers are looked for among the live objects.
     """
-    from torch.distributed.algorithms import Joinable
-
     gc.collect()  # so that all ranks find the same ones
     wrappers = [found for found in gc.get_objects() if issubclass(type(found), Joinable)]
     if any(isinstance(wrapper, torch.optim.Optimizer) for wrapper in wrappers):

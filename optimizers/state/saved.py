@@ -52,5 +52,5 @@ def stamp(store: StateStore, state_dict: State) -> None:
 
 def low_bits_without_state(store: StateStore) -> dict[int, State]:
     """Those of the weights that have had no step, by position."""
-    waiting = (member for member in store.trained() if not store.has_state(member.param))
+    waiting = (member for member in store.trained() if member.param.requires_grad and not store.has_state(member.param))
     return {member.position: bits for member in waiting if (bits := low_bits.saved_form(member.param))}

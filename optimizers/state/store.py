@@ -21,7 +21,7 @@ from halfstep.ops.step.ranks import NormRanks
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers.common.naming import describe_parameter
 from halfstep.optimizers.common.options import Group
-from halfstep.optimizers.common.parameters import ParameterFinder, is_trainable, parameters_of
+from halfstep.optimizers.common.parameters import find_parameter, is_trainable, parameters_of
 from halfstep.optimizers.state import convert, low_bits, migrate, seeds
 from halfstep.optimizers.state.allocate import Layout
 from halfstep.optimizers.state.entry import Entry, OffloadedEntry, StateError
@@ -56,7 +56,7 @@ class StateStore:
         self.set_aside: dict[int, Tensor] | None = None
         self.template: list[Any] = []  # see arrival.py
         self.stagings: dict[torch.device, Staging] = {}
-        self._finder = ParameterFinder()
+        self._places: dict[int, Any] = {}
         self._has_stepped = False
 
     @property
@@ -76,7 +76,7 @@ class StateStore:
         return describe_parameter(self.groups, position)
 
     def member(self, param: Tensor) -> Member:
-        position, group = self._finder.find(self.groups, param)
+        position, group = find_parameter(self.groups, param, self._places)
         return Member(position, param, group, self.rules.recipe_for(group))
 
     def members(self) -> Iterator[Member]:
@@ -202,4 +202,4 @@ class StateStore:
         states = {param: self.state_for(self.member(param)) for param in group["params"] if self.has_state(param)}
         group["format_version"] = migrate.VERSION
         for param, state in states.items():
-            migrate.make_codes_relative(state, param, self.member(param).storage, group)
+            migrate.make_codes_relative(state, param, self.rules.recipe_for(group), group)

@@ -15,7 +15,7 @@ from halfstep.optimizers.common.parameters import full_dtype
 from halfstep.optimizers.state import low_bits
 from halfstep.optimizers.state.allocate import row_slices
 from halfstep.optimizers.state.entry import State
-from halfstep.optimizers.state.store import Member, StateStore
+from halfstep.optimizers.state.store import StateStore
 from halfstep.torch_compat import fully_sharded_modules, version_of
 
 
@@ -27,7 +27,7 @@ def read(store: StateStore, param: Tensor, averaged: bool) -> Tensor:
     if store.set_aside and id(param) in store.set_aside:
         weight = store.set_aside[id(param)].to(weight.device)
         averaged = True
-    return as_part_of(_value(store, store.member(param), weight, averaged), param, param.shape)
+    return as_part_of(_value(store, param, weight, averaged), param, param.shape)
 
 
 @torch.no_grad()
@@ -68,7 +68,7 @@ def averaged(store: StateStore, model: nn.Module | None) -> Iterator[None]:
         for member in members:
             param = member.param
             weight = local_part(param).detach()
-            average = _value(store, member, weight, averaged=True, copy=False)
+            average = _value(store, param, weight, averaged=True)
             # Whoever offloads the state has no room on the device for a copy of the weights.
             set_aside[id(param)] = weight.to("cpu" if member.recipe.offload else weight.device, copy=True)
             has_its_bits = low_bits.record_of(param).version == version_of(param)
@@ -77,13 +77,13 @@ def averaged(store: StateStore, model: nn.Module | None) -> Iterator[None]:
         yield
 
 
-def _value(store: StateStore, member: Member, weight: Tensor, averaged: bool, copy: bool = True) -> Tensor:
-    param = member.param
+def _value(store: StateStore, param: Tensor, weight: Tensor, averaged: bool) -> Tensor:
+    recipe = store.member(param).recipe
     state = store.states.get(param, {})
-    forms = averages_in(state, param.dtype) if averaged and member.recipe.averaged else []
+    forms = averages_in(state, param.dtype) if averaged and recipe.averaged else []
     stored = low_bits.fitted(state[forms[0].key], param, param.shape) if forms else None
     if stored is not None and not isinstance(forms[0], OffsetAverage) and stored.count_nonzero() == stored.numel():
-        return stored.to(weight.device, full_dtype(param), copy=copy)  # no zero stands for its weight
+        return stored.to(weight.device, full_dtype(param), copy=True)  # no zero stands for its weight
     value = low_bits.joined(weight, low_bits.bits_of(param, state))
     for rows in () if stored is None else row_slices(value):
         value[rows] = forms[0].decode(value[rows], stored[rows].to(value.device))

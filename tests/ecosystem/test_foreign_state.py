@@ -85,11 +85,11 @@ def test_older_layouts_of_bitsandbytes_are_read(size):
     ("changes", "message"),
     [
         ({"state2": None}, "has 1 of bitsandbytes' moments, but this optimizer keeps 2"),
-        ({"state1": torch.ones(50, 100)}, "something has cast them"),
+        ({"state1": torch.ones(50, 100)}, "something has cast it"),
         ({"state1": torch.ones(100, 50, dtype=torch.uint8)}, r"of shape \(100, 50\)"),
         ({"state1": torch.ones(100, 50, dtype=torch.uint8).T}, "non-contiguous"),
         ({"absmax2": None}, "block-wise"),
-        ({"absmax1": torch.ones(7)}, "fit no blocks of 5000 codes"),
+        ({"absmax1": torch.ones(7)}, r"has 5000 codes.*absmax1. 7"),
     ],
 )
 def test_state_that_cannot_be_read_is_refused_whole(changes, message):

@@ -266,8 +266,7 @@ class NarrowHistory(History):
             self.shares.pop(name, None)
             super().edit_state(seed, how)
         elif self.optimizer.state.get(param):
-            state = self.optimizer.export_state_dict()["state"][list(self.params()).index(name)]
-            self.optimizer.state[param]["exp_avg"] = state["exp_avg"] / 2
+            self.optimizer.set_moment(param, "exp_avg", self.optimizer.get_moment(param, "exp_avg") / 2)
             twin.state[0]["m"] /= 2
 
 

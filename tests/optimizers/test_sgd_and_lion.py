@@ -85,7 +85,7 @@ def test_sgd_refuses_adams_state(adam):
     for optimizer in other, ours:
         take_steps(optimizer, (1,))
     before = snapshot(ours)
-    with pytest.raises(ValueError, match="another optimizer: it has 'exp_avg', but not 'momentum_buffer'"):
+    with pytest.raises(ValueError, match=r"another optimizer: it has 'exp_avg', where.*'momentum_buffer'"):
         ours.load_state_dict(other.state_dict())
     assert snapshot(ours) == before
 
