@@ -13,6 +13,8 @@ from pathlib import Path
 
 from halfstep.errors import ConfigError
 
+_WHAT_TO_GIVE = "Give a package, a Python file or a folder of them."
+
 
 def load_plugins(user_dir: str | os.PathLike[str] | None = None) -> None:
     """Imports every `halfstep.plugins` entry point, then `user_dir`. Calling it again does no harm.
@@ -30,12 +32,13 @@ def list_user_modules(user_dir: str | os.PathLike[str] | None) -> list[Path]:
     if user_dir is None:
         return []
     path = Path(os.path.abspath(os.path.expanduser(user_dir)))
+    if not os.path.exists(path):
+        raise ConfigError(f"common.user_dir {path} does not exist. {_WHAT_TO_GIVE}")
     if (path / "__init__.py").is_file() or (path.is_file() and path.suffix == ".py"):
         return [path]
     files = [file for file in sorted(path.glob("[!._]*.py")) if file.name not in ("setup.py", "conftest.py")]
     if not files:
-        problem = "holds no Python code" if path.exists() else "does not exist"
-        raise ConfigError(f"common.user_dir {path} {problem}. Give a package, a Python file or a folder of them.")
+        raise ConfigError(f"common.user_dir {path} holds no Python code. {_WHAT_TO_GIVE}")
     return files
 
 
