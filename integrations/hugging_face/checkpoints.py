@@ -15,12 +15,10 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from halfstep.integrations.full_precision import load_full_precision
 from halfstep.integrations.hugging_face.parameters import Parameters
 from halfstep.integrations.saving.pretrained import can_stream
-from halfstep.integrations.saving.saved_weights import saved_weight
 from halfstep.integrations.saving.trainer_checkpoint import OUTSIDE_FILE, write_parameter_names
 from halfstep.integrations.saving.widening import reshard
 from halfstep.integrations.streaming import is_streamed
-from halfstep.integrations.wrappers import plain_model, unwrap_optimizer
-from halfstep.ops.tensors.sharding import is_sharded
+from halfstep.integrations.wrappers import plain_model
 from halfstep.optimizers.common.parameters import parameters_of
 
 
@@ -55,8 +53,7 @@ class CompleteCheckpoints(Trainer):
                 # With other groups than the saved ones, loading the optimizer will say so.
                 if index in params and params[index].shape == value.shape and not names.in_model(params[index]):
                     params[index].detach().copy_(value)
-        with unwrap_optimizer(self.optimizer).register_load_state_dict_pre_hook(_join_widened):
-            super()._load_optimizer_and_scheduler(checkpoint)
+        super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *arguments: Any, **keywords: Any) -> None:
         with _loading_every_bit(self, resume_from_checkpoint):
@@ -88,21 +85,6 @@ class ResumesOnHost(Trainer):
             self.lr_scheduler.load_state_dict(torch.load(files[1], weights_only=True))
         else:
             super()._load_optimizer_and_scheduler(checkpoint)
-
-
-@torch.no_grad()
-def _join_widened(optimizer: Any, saved: dict[str, Any]) -> None:
-    """Gives its saved low bits to each weight that had 16 bits in the checkpoint, and is now kept in fp32."""
-    params = parameters_of(optimizer.param_groups)
-    narrow = next((param.dtype for param in params if param.itemsize == 2), torch.bfloat16)
-    places = [(key, group) for group in saved["param_groups"] for key in group["params"]]
-    if len(places) != len(params):  # loading will say so
-        return
-    for param, (key, group) in zip(params, places, strict=True):
-        if param.dtype == torch.float32 and not is_sharded(param) and key in saved["state"]:
-            weight = param.to(narrow)
-            if torch.equal(weight.float(), param):
-                param.copy_(saved_weight(weight, saved["state"][key], group, averaged=False))
 
 
 @contextmanager

@@ -76,6 +76,8 @@ class Surroundings:
             keywords = {name: self.stand_in(keyword) for name, keyword in value.keywords.items()}
             return functools.partial(self.stand_in(value.func), *map(self.stand_in, value.args), **keywords)
         self._has_mutable |= not _is_fixed(value)
+        if type(value) in (list, tuple) and any(isinstance(item, FunctionType) for item in value):
+            return type(value)(map(self.stand_in, value))
         return value
 
     def note(self, place: Any, read: Callable[[], Any]) -> Any:

@@ -53,7 +53,10 @@ class Value:
         return decisions.get()[choice]
 
     def __float__(self) -> float:
-        raise UnsupportedError("this function needs a Python number, which only the step knows")
+        raise UnsupportedError(
+            "this call needs a Python number, which only the step knows. The supported functions of `math` work in "
+            "the rule and in helpers that it calls by their bare names"
+        )
 
     def __int__(self) -> int:
         raise UnsupportedError("`int()` needs a number that only the step knows")

@@ -13,7 +13,7 @@ from halfstep.ops.offload.pinned import host_copy, is_on_host_for
 from halfstep.ops.portable.pieces import pieces_of
 from halfstep.ops.tensors import memory
 from halfstep.ops.tensors.layout import is_released, memory_order, rows_of
-from halfstep.ops.tensors.sharding import as_part_of, is_placed_like, is_sharded, local_part
+from halfstep.ops.tensors.sharding import as_part_of, is_placed_like, is_sharded, local_part, placed_like
 from halfstep.optimizers.state.entry import State
 
 
@@ -70,10 +70,9 @@ class Layout(NamedTuple):
         device = local_part(self.param).device
         if self._is_on_host(key):
             return host_copy(torch.zeros((), dtype=dtype, device="cpu").expand(shape), device)
-        if not (self.order and shape):
-            return memory.zeros(shape, dtype, device)
-        walked = memory.zeros([shape[dim] for dim in self.order], dtype, device)
-        return walked.movedim(tuple(range(len(shape))), self.order).detach()
+        if self.order and shape:
+            return torch.empty_permuted(shape, self.order, dtype=dtype, device=device).zero_()
+        return memory.zeros(shape, dtype, device)
 
 
 def holds_data(value: Any) -> bool:
@@ -87,3 +86,15 @@ def row_slices(tensor: Tensor) -> list[Any]:
         return [...]
     pieces = pieces_of(*rows_of(tensor.shape), tensor.device)
     return [slice(piece.row, piece.row + piece.shape[0]) for piece in pieces if piece.column == 0]
+
+
+def part_of(tensor: Tensor, param: Tensor) -> Tensor:
+    """This rank's part of the tensor, cut as the parameter is."""
+    return local_part(placed_like(tensor, param))
+
+
+def part_of_value(value: Tensor, param: Tensor) -> Tensor:
+    """The same for a value that a user gives."""
+    if value.shape != param.shape:
+        raise ValueError(f"Expected a value of shape {tuple(param.shape)}, not {tuple(value.shape)}.")
+    return part_of(value.detach(), param)

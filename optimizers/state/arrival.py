@@ -31,8 +31,7 @@ _REMEDY = (
 
 def signature(entry: State) -> str:
     """Such as "exp_avg=int8 exp_avg_block_scale=float32"."""
-    tensors = {key: value for key, value in entry.items() if isinstance(value, Tensor) and key != "step"}
-    text = " ".join(f"{key}={value.dtype}" for key, value in tensors.items())
+    text = " ".join(f"{key}={t.dtype}" for key, t in entry.items() if isinstance(t, Tensor) and key != "step")
     return text.replace("=torch.", "=").replace(WIDE_OFFSET_KEY, KEY)
 
 
@@ -53,13 +52,10 @@ def saved_signatures(saved_group: Group, group: Group, entries: list[State]) -> 
     return [" ".join(lost) if any(record) else ""] * len(entries)
 
 
-def refuse_cast(entry: State, expected: str) -> None:
+def refuse_cast(entry: State, expected: str, param: Tensor, rule: Rule, saved_group: Group) -> None:
     if not _holds(entry, expected):
         raise StateError(f"was saved with ({expected}) but arrives as ({signature(entry)}). {_REMEDY}")
-
-
-def refuse_bare_codes(entry: State, param: Tensor, rule: Rule, saved_group: Group) -> None:
-    """Sharding can keep a moment in fp32 whatever the options are. Only its values tell if it was saved so."""
+    # Sharding can keep a moment in fp32 whatever the options are. Only its values tell if it was saved so.
     if saved_group.get("moments") in ("fp16", "int8") and can_scale(torch.empty(param.shape, device="meta")):
         for moment in rule.moments:
             value = local_part(entry.get(moment.name))

@@ -9,18 +9,19 @@ from torch import Tensor
 
 from halfstep.ops.formats.average import KEY, WIDE_OFFSET_KEY, averages_in
 from halfstep.ops.formats.factored import FactoredMoment
-from halfstep.ops.formats.moments import MomentFormat, RelativeMoment, scaled_formats
+from halfstep.ops.formats.moments import MomentFormat, scaled_formats
 from halfstep.ops.formats.storage import Storage
-from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, NibbleWeight, SplitWeight, WeightFormat
+from halfstep.ops.formats.weights import NibbleWeight, SplitWeight, WeightFormat
 from halfstep.ops.rule import Rule
-from halfstep.ops.tensors.sharding import as_part_of, local_part, placed_like
+from halfstep.ops.tensors.sharding import as_part_of, local_part
 from halfstep.optimizers.state import foreign, low_bits
-from halfstep.optimizers.state.allocate import Layout, holds_data
+from halfstep.optimizers.state.allocate import Layout, holds_data, part_of
 from halfstep.optimizers.state.entry import State, StateError
 from halfstep.optimizers.state.moment_values import overwrite_moments, read_moment
 from halfstep.optimizers.state.recipe import with_relative_codes
 
 _KEY_ENDINGS = "", "_block_scale", "_int4_scale", "_row", "_col"  # after a moment's name
+_FLOATS = torch.bfloat16, torch.float16, torch.float32, torch.float64
 _LOW_BIT_DTYPES: State = {SplitWeight.key: (torch.int8, torch.int16), NibbleWeight.key: (torch.uint8,)}
 
 
@@ -41,14 +42,12 @@ def recognised(saved: State, param: Tensor, rule: Rule, storage: Storage) -> tup
         next(iter(averages_in(saved, param.dtype)), None) if storage.average else None,
         tuple(rows for rows in storage.row_state if rows.name in saved and not is_new),
     )
-    plain = (key for form in source.moments if not form.scaled for key in form.keys)
-    any_float = {KEY, CopiedWeight.key, KahanWeight.key, *source.row_keys, *plain}
+    coded = {key for form in source.moments if form.scaled for key in form.keys}
     for key, (shape, dtype) in source.tensors(param.shape).items():
         value: Any = saved.get(key)
         if not holds_data(value):
             raise StateError(f"lacks the tensor {key!r}, or that is sparse or holds no data; it has {list(saved)}")
-        fits = value.is_floating_point() if key in any_float else value.dtype in _LOW_BIT_DTYPES.get(key, [dtype])
-        if not fits:
+        if value.dtype not in _LOW_BIT_DTYPES.get(key, [dtype] if key in coded else _FLOATS):
             raise wrong_dtype(key, value.dtype)
         if value.shape != shape:
             raise StateError(f"has {key!r} of shape {tuple(value.shape)}; expected {tuple(shape)}")
@@ -71,14 +70,14 @@ def converted(saved: State, source: Storage, layout: Layout, reusable: State) ->
     state["step"].fill_(saved["step"])
     for key in same_keys:
         if state[key] is not saved[key]:
-            local_part(state[key]).copy_(_part(saved[key], layout.sharded_like(key)))
+            local_part(state[key]).copy_(part_of(saved[key], layout.sharded_like(key)))
     overwrite_moments(state, storage, {form.key: _values(saved, form, param) for form in changed}, param)
     if source.weight.key not in ("", *same_keys):
         _convert_low_bits(saved[source.weight.key], source.weight, local_part(state[storage.weight.key]), layout)
     if source.average and storage.average and source.average != storage.average:
         average = local_part(state[storage.average.key])
         weight = low_bits.joined(local_part(param).to(average.device), low_bits.bits_of(param, state))
-        value = source.average.decode(weight, _part(saved[source.average.key], param).to(average.device))
+        value = source.average.decode(weight, part_of(saved[source.average.key], param).to(average.device))
         average.copy_(storage.average.encode(weight, value))
     return state
 
@@ -129,20 +128,14 @@ def _moment_format(saved: State, key: str, squared: bool, param: Tensor) -> Mome
 
 def _meaning(form: MomentFormat) -> tuple[Any, ...]:
     """A ratio stays right when only the precision of its divisor changes."""
-    if isinstance(form, RelativeMoment):
-        return form.key, form.name, "relative", getattr(form.divisor, "stacked", None)
-    return form.key, form.name, form.scaled, form.dtype, getattr(form, "stacked", None)
-
-
-def _part(tensor: Tensor, param: Tensor) -> Tensor:
-    return local_part(placed_like(tensor, param))
+    return form.key, type(form), form.dtype, getattr(getattr(form, "divisor", form), "stacked", None)
 
 
 def _values(saved: State, form: MomentFormat, param: Tensor) -> Tensor:
     """They are decoded first and cut then, because a block may straddle two shards."""
     if form.keys == (form.key,):
-        return _part(saved[form.key], param)
-    return _part(as_part_of(read_moment(saved, form, param), saved[form.keys[0]], param.shape), param)
+        return part_of(saved[form.key], param)
+    return part_of(as_part_of(read_moment(saved, form, param), saved[form.keys[0]], param.shape), param)
 
 
 def _convert_low_bits(stored: Tensor, source: WeightFormat, extra: Tensor, layout: Layout) -> None:
@@ -150,6 +143,6 @@ def _convert_low_bits(stored: Tensor, source: WeightFormat, extra: Tensor, layou
     form = layout.storage.weight
     # Nibbles are converted as they were cut, because the parameter may now be cut in the middle of a byte.
     cut_like = stored if isinstance(source, NibbleWeight) else param
-    weight = _part(param.detach(), cut_like).to(extra.device)
-    bits = low_bits.in_format(weight, (source, _part(stored, cut_like)), form)
-    extra.copy_(_part(as_part_of(bits, cut_like, form.stored_shape(param.shape)), param))
+    weight = part_of(param.detach(), cut_like).to(extra.device)
+    bits = low_bits.in_format(weight, (source, part_of(stored, cut_like)), form)
+    extra.copy_(part_of(as_part_of(bits, cut_like, form.stored_shape(param.shape)), param))

@@ -26,7 +26,7 @@ def decoded(saved: State, rule: Rule) -> State:
         return _from_bitsandbytes(state, rule)
     for moment in rule.moments:
         for key in f"scale_{moment.name}", f"{moment.name}_scale":  # of Jukebox and of fairseq
-            if key in state and isinstance(state.get(moment.name), Tensor):
+            if key in state and moment.name in state:
                 state[moment.name] = state[moment.name].float() * float(state.pop(key))
     return state
 
@@ -34,7 +34,7 @@ def decoded(saved: State, rule: Rule) -> State:
 def _from_torchao(value: Any) -> Any:
     """Its moments are tensor subclasses, so it is installed wherever one exists."""
     local = local_part(value)
-    if not (isinstance(local, Tensor) and type(local).__module__.startswith("torchao.")):
+    if not type(local).__module__.startswith("torchao."):
         return value
     return as_part_of(local.dequantize(torch.float32), value, value.shape)  # type: ignore[call-arg]
 

@@ -59,8 +59,7 @@ def load(store: StateStore, state_dict: State) -> None:
         for param, entry, signature in zip(group["params"], entries, signatures, strict=True):
             try:
                 if _holds_moments(entry, param, rule):
-                    arrival.refuse_cast(entry, signature)
-                    arrival.refuse_bare_codes(entry, param, rule, saved_group)
+                    arrival.refuse_cast(entry, signature, param, rule, saved_group)
                     _refuse_other_moments(entry, rule)
                     convert.recognised(entry, param, rule, recipe.storage_for(param))
             except StateError as error:
@@ -141,6 +140,8 @@ def _load_entry(store: StateStore, member: Member, entry: State, rule: Rule, arr
         low_bits.restore(param, entry)
     elif _holds_moments(entry, param, rule):
         found, source = convert.recognised(entry, param, rule, member.storage)
+        if low_bits.key_in(found) and not member.storage.weight.key:
+            low_bits.add_to_widened(param, found)
         # The average keeps its format for now. Converting it needs the weights, which may not have been loaded yet.
         storage = replace(member.storage, average=source.average or member.storage.average)
         # As in torch, loading leaves an earlier state dict as it is. But there is no room to pin the state twice.

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, NibbleWeight, SplitWeight, WeightFormat
 from halfstep.ops.offload.host_dict import on_host
-from halfstep.ops.tensors.sharding import as_part_of, is_sharded, local_part, placed_like, sharded_dims
+from halfstep.ops.tensors.sharding import as_part_of, is_sharded, local_part, sharded_dims
 from halfstep.optimizers.common.parameters import full_dtype
-from halfstep.optimizers.state.allocate import holds_data, row_slices
+from halfstep.optimizers.state.allocate import holds_data, part_of, row_slices
 from halfstep.optimizers.state.entry import Entry, State
 from halfstep.torch_compat import fully_sharded_modules, version_of
 
@@ -111,7 +111,7 @@ def format_in(state: State, dtype: torch.dtype) -> WeightFormat:
 
 def are_kept(param: Tensor) -> bool:
     """Whether it has any, without looking at the weight to see if they still belong to it."""
-    return not nn.parameter.is_lazy(param) and bool(key_in(record_of(param).source()))
+    return bool(key_in(record_of(param).source()))
 
 
 def bits_of(param: Tensor, state: State | None = None) -> Bits | None:
@@ -142,12 +142,12 @@ def fitted(tensor: Tensor, param: Tensor, shape: tuple[int, ...]) -> Any:
     """
     if tensor.shape != shape and tensor.shape[1:] == shape[1:] and not is_sharded(param):
         tensor = torch.cat([tensor, tensor.new_zeros(shape)])[: shape[0]]
-    return local_part(placed_like(tensor, param)) if tensor.shape == shape and holds_data(tensor) else None
+    return part_of(tensor, param) if tensor.shape == shape and holds_data(tensor) else None
 
 
-def value_of(param: Tensor) -> Tensor:
+def value_of(param: Tensor, state: State | None = None) -> Tensor:
     """A copy of the weight in fp32 or wider."""
-    return as_part_of(joined(local_part(param).detach(), bits_of(param)), param, param.shape)
+    return as_part_of(joined(local_part(param).detach(), bits_of(param, state)), param, param.shape)
 
 
 def put_into(state: State, param: Tensor, form: WeightFormat) -> None:
@@ -172,6 +172,14 @@ def note_loaded(param: Tensor, state: Entry, earlier: State) -> None:
     if id(earlier) in record.holders or not record.holders:
         record.assign(param, state)
         record.version = None
+
+
+def add_to_widened(param: Tensor, saved: State) -> None:
+    """Adds saved bits to a weight that is now in fp32, if it still has the 16-bit value that was saved with them."""
+    for weight in map(param.to, EXACT_FORMATS):
+        if param.itemsize == 4 and torch.equal(weight.float(), param):
+            param.copy_(value_of(weight, saved))
+            return
 
 
 def free_low_bits(params: nn.Module | Iterable[Tensor]) -> None:
@@ -272,7 +280,7 @@ def unpaired(state: State, param: Tensor) -> State:
     pairs = state.get(SplitWeight.key)
     if not isinstance(pairs, Tensor) or (pairs.dtype, pairs.shape) != (torch.uint8, (*param.shape, 2)):
         return state
-    extra = local_part(placed_like(pairs, param)).flatten().clone().view(torch.int16).view(local_part(param).shape)
+    extra = part_of(pairs, param).flatten().clone().view(torch.int16).view(local_part(param).shape)
     return {**state, SplitWeight.key: as_part_of(extra, param, param.shape)}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import reprlib
 import textwrap
@@ -87,7 +88,7 @@ def _by_name(saved: list[Group], theirs: Names, ours: Names) -> list[Group]:
         raise ValueError(f"The saved parameters are in another order, and their names are not unique. {_BY_POSITION}")
     holding = defaultdict(list)  # several groups may be empty
     for group, names in zip(saved, theirs, strict=True):
-        holding[frozenset(names)].append((group, {name: position for position, name in enumerate(names)}))
+        holding[frozenset(names)].append((group, dict(zip(names, itertools.count()))))
     matched = []
     for names in ours:
         if not holding[frozenset(names)]:

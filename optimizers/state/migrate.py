@@ -50,7 +50,7 @@ def options_after_loading(saved_group: Group, group: Group) -> Group:
 
 
 def is_old(group: Group) -> bool:
-    return bool(group.get("format_version", VERSION) < VERSION)
+    return group.get("format_version", VERSION) < VERSION
 
 
 def rule_as_stored(rule: Rule, group: Group) -> Rule:

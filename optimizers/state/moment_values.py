@@ -60,29 +60,25 @@ def overwrite_moments(state: State, storage: Storage, values: State, param: Tens
 
 def _decoded(state: State, form: MomentFormat, rows: Any, like: Tensor) -> Tensor:
     """The values of these rows, with the shape, dtype and device of `like`."""
-    value = local_part(state[form.keys[0]])[rows]
+    value, *others = _parts(state, form, rows, like)
     if isinstance(form, FactoredMoment):
-        columns = local_part(state[form.column_key])[rows if form.stacked else ...]
-        value = value.to(like).unsqueeze(-1) * relative_columns(columns.to(like)).unsqueeze(-2)
+        value = value.to(like).unsqueeze(-1) * relative_columns(others[0].to(like)).unsqueeze(-2)
     elif form.scaled:
-        value = form.decode(value.reshape(rows_of(value.shape)), local_part(state[form.scale_key])[rows])
-        value = value[:, : rows_of(like.shape)[1]]
-    value = value.to(like).reshape(like.shape)
+        value = form.decode(value.reshape(rows_of(value.shape)), *others)[:, : rows_of(like.shape)[1]]
     if isinstance(form, RelativeMoment):
-        return value.mul_(_divisor(state, form, rows, like))
-    return value
+        roots = _decoded(state, form.divisor, rows, like).sqrt().reshape_as(value)
+        if isinstance(form.divisor, FactoredMoment):
+            row_means, column_means = _parts(state, form.divisor, rows, like)
+            floors = floor_roots(row_means.unsqueeze(-1), column_means.unsqueeze(-2))
+            roots = stored_divisor(roots, floors.reshape_as(value), *others)
+        value = value * roots
+    return value.to(like).reshape_as(like)
 
 
-def _divisor(state: State, form: RelativeMoment, rows: Any, like: Tensor) -> Tensor:
-    roots = _decoded(state, form.divisor, rows, like).sqrt()
-    if not isinstance(form.divisor, FactoredMoment):
-        return roots
-    row_means = local_part(state[form.divisor.row_key])[rows].to(like)
-    column_means = local_part(state[form.divisor.column_key])[rows if form.divisor.stacked else ...].to(like)
-    floors = floor_roots(row_means.unsqueeze(-1), column_means.unsqueeze(-2))
-    scales = local_part(state[form.scale_key])[rows].to(like.device)
-    grid = rows_of(like.shape)
-    return stored_divisor(roots.reshape(grid), floors.reshape(grid), scales).view_as(like)
+def _parts(state: State, form: MomentFormat, rows: Any, like: Tensor) -> list[Tensor]:
+    """What each of the format's tensors has for these rows, on the device of `like`. A matrix's columns are shared."""
+    shared = form.column_key if isinstance(form, FactoredMoment) and not form.stacked else None
+    return [local_part(state[key])[... if key == shared else rows].to(like.device) for key in form.keys]
 
 
 def _write_rows(state: State, form: MomentFormat, values: State, rows: Any) -> None:

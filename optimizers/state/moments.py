@@ -11,10 +11,11 @@ from torch import Tensor
 from halfstep.errors import ConfigError, describe_unknown
 from halfstep.ops.formats.moments import MomentFormat
 from halfstep.ops.offload.host_dict import HostDict
-from halfstep.ops.tensors.sharding import as_part_of, check_replicas, local_part, placed_like, sum_over
+from halfstep.ops.tensors.sharding import as_part_of, check_replicas, local_part, sum_over
 from halfstep.optimizers.common.keywords import OPTION_DEFAULTS, UNLISTED_DEFAULTS
 from halfstep.optimizers.common.parameters import full_dtype
 from halfstep.optimizers.state import seeds
+from halfstep.optimizers.state.allocate import part_of_value
 from halfstep.optimizers.state.entry import State
 from halfstep.optimizers.state.moment_values import read_moment, write_moments
 from halfstep.optimizers.state.saved import BOOKKEEPING
@@ -33,9 +34,7 @@ def read(store: StateStore, param: Tensor, name: str) -> Tensor:
 def write(store: StateStore, param: Tensor, name: str, values: Tensor) -> None:
     member = store.member(param)
     form = _format_of(member, name)
-    if values.shape != param.shape:
-        raise ValueError(f"Expected values of shape {tuple(param.shape)}, not {tuple(values.shape)}.")
-    local = local_part(placed_like(values.detach(), param))
+    local = part_of_value(values, param)
     if not local.isfinite().all() or (form.squared and (local < 0).any()):
         raise ValueError(f"The values of {name!r} must be finite{' and at least 0' * form.squared}.")
     write_moments(store.state_for(member), member.storage, {name: local}, param)

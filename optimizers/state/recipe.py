@@ -111,13 +111,12 @@ def _factored_format(factoring: Factoring, param: Tensor) -> FactoredMoment | No
 
 
 def _warn_of_absolute_codes(rule: Rule) -> None:
-    kinds = {moment.squared for moment in rule.moments}
-    if len(kinds) == 2 and not (rule.factoring or any(moment.relative_to for moment in rule.moments)):
-        plain, squared = (next(m.name for m in rule.moments if m.squared == kind) for kind in (False, True))
+    names = {moment.squared: moment.name for moment in reversed(rule.moments)}
+    if len(names) == 2 and not (rule.factoring or any(moment.relative_to for moment in rule.moments)):
         warn_once(
-            f"In 8 or 4 bits, {plain!r} is rounded on the scale of its loudest neighbours. If the rule divides it by "
-            f"the root of {squared!r}, quiet elements will take huge steps. To prevent that, declare "
-            f"Moment({plain!r}, relative_to={squared!r})."
+            f"In 8 or 4 bits, {names[False]!r} is rounded on the scale of its loudest neighbours. If the rule divides "
+            f"it by the root of {names[True]!r}, quiet elements will take huge steps. To prevent that, declare "
+            f"Moment({names[False]!r}, relative_to={names[True]!r})."
         )
 
 

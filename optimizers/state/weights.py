@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from halfstep.errors import ConfigError
 from halfstep.ops.formats.average import OffsetAverage, averages_in
-from halfstep.ops.tensors.sharding import as_part_of, is_sharded, local_part, placed_like
+from halfstep.ops.tensors.sharding import as_part_of, is_sharded, local_part
 from halfstep.optimizers.common.parameters import full_dtype
 from halfstep.optimizers.state import low_bits
-from halfstep.optimizers.state.allocate import row_slices
+from halfstep.optimizers.state.allocate import part_of_value, row_slices
 from halfstep.optimizers.state.entry import State
 from halfstep.optimizers.state.store import StateStore
 from halfstep.torch_compat import fully_sharded_modules, version_of
@@ -32,12 +32,10 @@ def read(store: StateStore, param: Tensor, averaged: bool) -> Tensor:
 
 @torch.no_grad()
 def write(store: StateStore, param: Tensor, value: Tensor) -> None:
-    if value.shape != param.shape:
-        raise ValueError(f"Expected a value of shape {tuple(param.shape)}, not {tuple(value.shape)}.")
+    value = part_of_value(value, param)
     store.refuse_while_averaged()
     member = store.member(param)
     weight = local_part(param)
-    value = local_part(placed_like(value, param))
     if not (param.requires_grad or store.has_state(param)):
         weight.copy_(value)
         low_bits.keep_for(param, None)

@@ -114,6 +114,18 @@ def test_the_weight_has_them_after_either_order_of_loading(build, order):
     assert torch.equal(exact(model), learnt)
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("loaded", ["16 bits", "all bits"])
+def test_a_weight_that_is_now_in_fp32_gets_them_once(dtype, loaded):
+    source, model = halfstep.cast_model(nn.Linear(16, 8), dtype), nn.Linear(16, 8)
+    saver = halfstep.AdamW(source.parameters(), 1e-5, backend="portable")
+    source.weight.grad = torch.ones_like(source.weight)
+    saver.step()
+    model.load_state_dict(source.state_dict() if loaded == "16 bits" else halfstep.full_precision_state_dict(source))
+    halfstep.AdamW(model.parameters()).load_state_dict(saver.state_dict())
+    assert torch.equal(model.weight, saver.full_precision(source.weight))
+
+
 def test_a_parameter_that_replaces_a_cast_one_gets_them():
     model = layer(cast=True)
     expected = exact(model)
