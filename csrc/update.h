@@ -91,7 +91,7 @@ HS_INLINE void prepare_entry(const PrepareArgs& args, i64 entry, double square_s
     return;
   }
   constexpr int kOthers = sizeof(Hyper) / 8 - 1, kLrWords = sizeof(Scalar) / 8;
-  constexpr int kAverageWords = 2;  // its decay, and whether that warms up
+  constexpr int kAverageWords = 2;  // its decay, and its count at the first step, or 0 without a warm-up
   const i64 first = group * (kLrWords + kAverageWords + kOthers);
   double values[1 + kOthers];
   values[0] = Scalar{args.hyper[first], bit_cast<const float*>(args.hyper[first + 1]),
@@ -102,7 +102,8 @@ HS_INLINE void prepare_entry(const PrepareArgs& args, i64 entry, double square_s
   const i64 step = *row.step += args.counts;
   const double factor = args.factor ? args.factor[slot * args.per_slot] : 1;
   double decay = args.hyper[first + kLrWords];
-  if (args.hyper[first + kLrWords + 1] != 0) decay = warming_decay(decay, step);
+  const double first_count = args.hyper[first + kLrWords + 1];
+  if (first_count != 0) decay = warming_decay(decay, first_count + (step - 1));
   const Hyper hyper = read<Hyper>(values);
   *prepared = {Rule(hyper, step),
                noise_key(row.noise_seed + args.noise_salt, step),

@@ -13,6 +13,7 @@ from halfstep.errors import ConfigError, describe_unknown
 from halfstep.ops import abi
 from halfstep.ops.errors import KernelError, warn_once
 from halfstep.ops.kernels import self_check
+from halfstep.ops.memo import memo_of
 from halfstep.ops.runtimes.base import Runtime
 from halfstep.ops.runtimes.cpu import CpuRuntime, chosen_path
 from halfstep.ops.runtimes.cuda import CudaRuntime
@@ -23,7 +24,7 @@ from halfstep.ops.tensors.layout import is_addressable
 BACKENDS = ("auto", "fused", "portable")
 
 # Why each kernel tried so far cannot be used, or None if it can.
-_failures: dict[tuple[str, str, Stage | None], str | None] = {}
+_failures: dict[tuple[str, str, object], str | None] = {}
 
 
 def checked_backend(backend: str) -> str:
@@ -81,7 +82,7 @@ def _checked_runtime(tensors: Sequence[Tensor], updates: Sequence[Stage], group:
 
 
 def _check_once(runtime: Runtime, update: Stage | None, check: Callable[[], None]) -> None:
-    key = (runtime.name, runtime.kind, update)
+    key = (runtime.name, runtime.kind, update and (memo_of(update.rule).identity, update.storage))
     if key not in _failures:
         refuse_capture(runtime.device)
         try:

@@ -34,6 +34,7 @@ from halfstep.optimizers.gradients.accounting import MemoryUse, memory_use
 from halfstep.optimizers.gradients.mode import GradientMode, detach_others
 from halfstep.optimizers.gradients.planner import runtime_for, update_stages
 from halfstep.optimizers.state import loading, moments, saved, weights
+from halfstep.optimizers.state.entry import Entry
 from halfstep.optimizers.state.recipe import Recipe
 from halfstep.optimizers.state.store import StateStore
 from halfstep.torch_compat import never_compiled
@@ -49,6 +50,7 @@ class FusedOptimizer(Optimizer):
     """
 
     #: The options that a checkpoint does not overrule: its state is converted to these.
+    #: The options that a loaded checkpoint does not overrule.
     built_options: ClassVar[tuple[str, ...]] = tuple(CHOICES)
     last_step: StepResult
     _gradients: GradientMode
@@ -65,6 +67,7 @@ class FusedOptimizer(Optimizer):
             if (value := parse_option(name, value, UNLISTED_DEFAULTS[name])) != UNLISTED_DEFAULTS[name]:
                 settings[name] = value
         super().__init__(params, {**settings, **saved.BOOKKEEPING})
+        self.state = defaultdict(Entry)
         self.last_step = StepResult.unmeasured(self._store.device)
         self.gradients = gradients
 
@@ -84,7 +87,14 @@ class FusedOptimizer(Optimizer):
         """Called for each group before every step, so that a bad edit can be refused before anything moves."""
 
     def transform_directions(self, slots: list[Slot], stages: Stages) -> None:
-        """What an optimizer with a `TwoStageRule` does between the stages."""
+        """Takes the parameters of a `TwoStageRule` through its stages. An override must do this for each slot:
+
+        1. Allocate a contiguous tensor like `slot.weight`, which is this rank's part, in `slot.storage.weight.dtype`.
+        2. Call `stages.write_directions({slot.index: tensor})`, and change the tensor as you like.
+        3. Call `stages.apply({slot.index: tensor})`.
+
+        `slot.state()` holds the row state. Leave it as it is where the flag `stages.skipped(slot)` is set.
+        """
         two_stages.transform_each(slots, stages, self.param_groups)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -301,7 +311,7 @@ class FusedOptimizer(Optimizer):
             self._store.norm_ranks = norm_ranks
         self.defaults.update(saved.BOOKKEEPING)
         self._store.groups = self.param_groups
-        self.state = defaultdict(dict, self.state)
+        self.state = defaultdict(Entry, self.state)
         loading.adopt_unpickled(self._store, low_bits, predates_offloading)
         if gradients != "native":
             self.gradients = gradients

@@ -31,7 +31,7 @@ def transform_each(slots: Sequence[Slot], stages: Stages, groups: Sequence[Group
             scratch.masked_fill_(skipped.to(scratch.device), 0)  # nothing was written, and a solver may refuse NaNs
 
         hyper = Hyper(**vars(hyper_of(groups[slot.group], rule)))
-        hyper.lr = scalar_on(scratch.device, hyper.lr)
+        hyper.lr = scalar_on(scratch.device, hyper.lr).clone()  # which `transform` may change
         direction = whole(as_part_of(scratch, slot.param, slot.param.shape)).to(scratch.device)
         rows = [whole(slot.state()[key]).to(scratch.device, copy=True) for key in slot.storage.row_keys]
         result = rule.transform(hyper, direction, rows)

@@ -8,7 +8,7 @@ import pytest
 from forking import run_script
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def samples_of(page):
@@ -31,3 +31,14 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_quoted_messages_are_in_the_source():
+    files = [
+        file for folder in ("ops", "optimizers", "scalers", "integrations") for file in (ROOT / folder).rglob("*.py")
+    ]
+    source = re.sub(r'"\s+f?"', "", "".join(file.read_text(encoding="utf-8") for file in files))
+    page = (ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8")
+    quoted = re.findall(r'^\| "(.*?)" \|', page.partition("## Messages from torch")[0], re.MULTILINE)
+    assert len(quoted) > 5
+    assert [message for message in quoted if message not in source] == []

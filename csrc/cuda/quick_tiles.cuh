@@ -82,7 +82,7 @@ HS_INLINE double measure_quickly(const ListChunk& chunk, const Tile& tile) {
   HS_UNROLL
   for (int warp = 0; warp < kWarps; ++warp) sum += per_warp[warp][threadIdx.x];
   if (int(threadIdx.x) < tile.width) global(tile.column_norms)[threadIdx.x] = sqrt(sum);
-  return reduce_threads(double(total), Add{});
+  return reduce_threads(total, Add{});
 }
 
 // Most of a warp would lie beyond a narrow tile. A strided row may be a convolution's, and so unevenly

@@ -10,9 +10,9 @@ struct Decay {
   float kept, rate;  // each rounded by itself, as 1 - kept would lose most of its bits
 };
 
-// The decay of a parameter's update number `step` under ema_warmup.
-HS_INLINE double warming_decay(double decay, i64 step) {
-  const double limit = step > 1 ? step / (9.0 + step) : 0;
+// The decay of a parameter's update number `count` under ema_warmup.
+HS_INLINE double warming_decay(double decay, double count) {
+  const double limit = count > 1 ? count / (9 + count) : 0;
   return limit < decay ? limit : decay;
 }
 

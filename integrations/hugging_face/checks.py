@@ -121,7 +121,7 @@ def check_arguments(trainer: Any, setup: Setup, cast: Cast) -> None:
             "Turn that setting off to train 16-bit weights, or leave dtype out."
         )
     _check_dtypes(trainer, setup, cast)
-    skips_full_eval_cast(trainer, setup, cast)
+    skips_full_eval_cast(trainer, cast)
 
 
 def _check_dtypes(trainer: Any, setup: Setup, cast: Cast) -> None:
@@ -143,7 +143,7 @@ def _check_dtypes(trainer: Any, setup: Setup, cast: Cast) -> None:
         )
 
 
-def skips_full_eval_cast(trainer: Any, setup: Setup, cast: Cast) -> bool:
+def skips_full_eval_cast(trainer: Any, cast: Cast) -> bool:
     """Whether `fp16_full_eval` or `bf16_full_eval` asks for the dtype that the weights have. Refuses a harmful cast."""
     args = trainer.args
     if not (args.fp16_full_eval or args.bf16_full_eval):
@@ -153,12 +153,10 @@ def skips_full_eval_cast(trainer: Any, setup: Setup, cast: Cast) -> bool:
     narrow = {dtype for dtype in dtypes if dtype.itemsize == 2}
     if narrow == {parse_dtype(name)}:
         return True
-    if narrow or setup.averaged:
-        raise ConfigError(
-            f"{name}_full_eval would cast the model for good, and drop much of what it has learnt. "
-            "Turn it off, to evaluate in the dtype of training."
-        )
-    return False
+    raise ConfigError(
+        f"{name}_full_eval would cast the model for good, and drop much of what it has learnt. "
+        "Turn it off, to evaluate in the dtype of training."
+    )
 
 
 def uses_ddp(trainer: Any) -> bool:

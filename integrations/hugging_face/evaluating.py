@@ -31,7 +31,7 @@ class Evaluates(Trainer):
 def _without_casting(trainer: Any) -> Iterator[None]:
     """With `bf16_full_eval`, the Trainer would also round what a bf16 model keeps in fp32, for good."""
     args = trainer.args
-    if trainer.is_in_train or not checks.skips_full_eval_cast(trainer, trainer.halfstep_setup, Cast({})):
+    if trainer.is_in_train or not checks.skips_full_eval_cast(trainer, Cast({})):
         yield
         return
     if not (trainer.is_model_parallel or trainer.is_fsdp_enabled or any(map(is_sharded, trainer.model.parameters()))):

@@ -71,11 +71,12 @@ def _exporting(trainer: Any) -> Iterator[None]:
     averaged, sharded = setup.averaged and trainer.optimizer is not None, any(map(is_sharded, saved))
     widens = setup.save_full_precision and any(is_plain_float(param) and param.itemsize == 2 for param in saved)
     with ExitStack() as stack:
-        if widens or averaged or sharded:
-            stack.enter_context(temporarily(trainer, "halfstep_exporting", True))
+        stack.enter_context(temporarily(trainer, "halfstep_exporting", True))
+        converts = widens or averaged or sharded
+        if converts:
             # Or the Trainer would gather a second copy, or with sharded state dicts write nothing.
             stack.enter_context(temporarily(trainer, "is_fsdp_enabled", False))
-        if trainer.halfstep_exporting and (trainer.args.should_save or sharded):
+        if converts and (trainer.args.should_save or sharded):
             read = _as_trained(weight_reader(model, trainer.optimizer, averaged), trainer.optimizer)
             if not setup.save_full_precision:
                 read = functools.partial(_rounded, read) if averaged else Tensor.detach

@@ -13,18 +13,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
 from halfstep.errors import ConfigError
 from halfstep.integrations.planning.plan import RESERVE, Limits, MemoryPlan, Planner
 from halfstep.integrations.planning.sizes import format_size, join_units
+from halfstep.integrations.saving.reading import check_values
 from halfstep.integrations.wrappers import matching_parameters
 from halfstep.plugins import load_plugins
 from halfstep.version import __version__
 
 _LARGEST_COUNT = 2**24
-_SET_ELSEWHERE = ("lr", "max_grad_norm", "seed", "weight_decay")  # the lines to paste could not take them
+_SET_ELSEWHERE = ("params", "lr", "max_grad_norm", "seed", "weight_decay")  # the lines to paste could not take them
 _PLACES = {"loop": "In your own loop", "use_halfstep": "With Hugging Face's trainers"}
 
 
@@ -166,10 +165,11 @@ def _option(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     try:
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={value}"]))
-    except (YAMLError, OmegaConfBaseException, RecursionError, ValueError):
+        check_values(parsed)
+    except Exception:  # YAML's tags fail in many ways
         parsed = None
     if not (equals and parsed):
-        raise argparse.ArgumentTypeError(f"give an option and its value, such as ema_decay=0.999, not {text!r}")
+        raise argparse.ArgumentTypeError(f"give an option and its value, such as ema_decay=0.999, not {text[:80]!r}")
     name = name.strip().removeprefix("optimizer.")
     if name in _SET_ELSEWHERE:
         raise argparse.ArgumentTypeError(f"{name} makes no difference to the memory, so leave it out")

@@ -131,6 +131,8 @@ def job_for(model: Any, size: int, length: int | None, checkpointing: bool, chun
         raise ConfigError(f"--loss chunked is for causal language models, and {name} is none.")
     image = image_shape(getattr(model.config, "vision_config", None)) if takes_text(model) else None
     length = length or min(_USUAL_LENGTH, longest_sequence(model) or _USUAL_LENGTH)
+    if length < 1:
+        raise ConfigError(f"The config's max_position_embeddings is {length}. Correct it, or give --sequence-length.")
     return Job(size, length, checkpointing, chunked, image)
 
 

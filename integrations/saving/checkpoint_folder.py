@@ -11,7 +11,7 @@ import torch
 
 from halfstep.errors import ConfigError
 from halfstep.integrations.saving.export_request import Tensors
-from halfstep.integrations.saving.reading import read_json, read_safetensors, read_torch_file, reading
+from halfstep.integrations.saving.reading import parse_json, read_json, read_safetensors, read_torch_file, reading
 
 WEIGHTS_FILE = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -68,6 +68,9 @@ def read_other_files(folder: Path, dtype: torch.dtype) -> dict[Path, bytes]:
             contents[path] = (json.dumps(_with_dtype(read_json(file), dtype), indent=2) + "\n").encode()
         else:
             contents[path] = file.read_bytes()
+            if file.suffix == ".json":
+                with reading(file):
+                    parse_json(contents[path], object)
     return contents
 
 

@@ -9,6 +9,7 @@ import json
 import pickle
 import sys
 import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,15 +37,29 @@ class UnreadObject:
         pass
 
 
+class _UnreadContainer:
+    """The same for a kind of dict. torch's safe reader adds items only to the plain kinds."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return OrderedDict()
+
+
+def _stand_in(name: str) -> Any:
+    if name == "collections.deque":
+        return list
+    return _UnreadContainer if name.lower().endswith("dict") else UnreadObject
+
+
 @contextmanager
 def reading(path: Path, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Blames this file for whatever fails inside, except errors of the kinds in `passing`.
 
     A damaged file fails in a dozen ways, and so does the code that then finds something else than it expects.
     """
+    unchanged: tuple[type[Exception], ...] = (ConfigError, ImportError, *passing)
     try:
         yield
-    except (ConfigError, ImportError, *passing):
+    except unchanged:
         raise
     except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
         raise ConfigError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
@@ -104,7 +119,7 @@ def read_torch_file(path: Path, mmap: bool = True, skip_objects: bool = False) -
     with reading(path):
         _check_archive(regular_file(path))
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if skip_objects else []
-        with torch.serialization.safe_globals([(UnreadObject, name) for name in names]):
+        with torch.serialization.safe_globals([(_stand_in(name), name) for name in names]):
             return load_plain(path, path, mmap)
 
 

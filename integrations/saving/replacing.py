@@ -120,7 +120,10 @@ def _outdated_weights(folder: Path, names: list[Path]) -> list[Path]:
     families = {_family(name) for name in names if _WEIGHTS.search(name.name)}
     parents = {family.parent for family in families}
     present = {parent / file.name for parent in parents for file in (folder / parent).iterdir() if file.is_file()}
-    return sorted(name for name in present - {*names} if _WEIGHTS.search(name.name) and _family(name) in families)
+    rivals = [name for name in present - {*names} if _WEIGHTS.search(name.name) and _family(name) in families]
+    # Loaders prefer safetensors to a pickle, and a file such as model.bin may be another program's.
+    pickled = {_family(name) for name in names if ".bin" in name.suffixes}
+    return sorted(name for name in rivals if ".bin" not in name.suffixes or _family(name) in pickled)
 
 
 def _family(name: Path) -> Path:

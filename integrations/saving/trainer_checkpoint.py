@@ -19,6 +19,7 @@ from halfstep.integrations.saving.export_request import NARROW, Exported, Reques
 from halfstep.integrations.saving.progress import with_progress
 from halfstep.integrations.saving.reading import read_json, reading
 from halfstep.integrations.saving.stored_model import load_stored_model
+from halfstep.ops.tensors.samples import is_sample_of, samples_in
 
 NAMES_FILE = "halfstep_parameters.json"
 OUTSIDE_FILE = "halfstep_outside_model.pt"  # trained parameters that are not the model's, by their position
@@ -30,7 +31,7 @@ _RESUME = "Resume from it with use_halfstep, and call save_model()."
 def write_parameter_names(folder: Path, names: Sequence[Sequence[str]]) -> None:
     """For each of the optimizer's parameters, its names in the model: several if it is tied, none if it is outside.
 
-    It also lists the tensors of the weight files, so that an export can tell if one is lost.
+    It also lists the configs and the tensors of the weight files, so that an export can tell if one is lost.
     """
     from safetensors import safe_open
 
@@ -39,6 +40,7 @@ def write_parameter_names(folder: Path, names: Sequence[Sequence[str]]) -> None:
         with safe_open(folder / path, "pt") as file:
             stored[path.parent.as_posix()] += file.keys()
     contents = {"format_version": _FORMAT_VERSION, "parameters": names, "tensors": stored}
+    contents["configs"] = [file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*config.json"))]
     (folder / NAMES_FILE).write_text(json.dumps(contents) + "\n", encoding="utf-8")
 
 
@@ -75,7 +77,7 @@ class _TrainerCheckpoint:
         request.require_average([saved] if saved else [], self._folder)
         if saved is None and self._narrow and self._record and request.needs_optimizer:
             raise ConfigError(f"{self._folder} lacks the optimizer's file, and the weights' low bits are in it.")
-        self._require_recorded_tensors()
+        self._require_recorded_files()
         names = self._saved_names(saved) if saved else None
         is_renamed = any(own and not self._places(own) for own in names or ())
         narrows = request.dtype in NARROW and not self._narrow
@@ -98,7 +100,10 @@ class _TrainerCheckpoint:
         others.pop(Path(f"{WEIGHTS_FILE}.index.json"), None)
         return Exported(weights, step, {Path(WEIGHTS_FILE): in_file_format(self._model, weights)}, others)
 
-    def _require_recorded_tensors(self) -> None:
+    def _require_recorded_files(self) -> None:
+        for name in self._record.get("configs", ()):
+            if not (self._folder / name).is_file():
+                raise ConfigError(f"{self._folder} lacks {name}. Is the copy complete?")
         present = {(file.parent.as_posix(), key) for file, tensors in self._files.items() for key in tensors}
         for subfolder, keys in self._record.get("tensors", {}).items():
             if lost := next((key for key in keys if (subfolder, key) not in present), None):
@@ -112,12 +117,15 @@ class _TrainerCheckpoint:
         members = list(members_of(saved))
         if len(members) != len(names):
             raise ValueError(f"its optimizer has {len(members)} parameters, and {NAMES_FILE} lists {len(names)}")
-        for own, (_, entry, group) in zip(with_progress(names, "Joining"), members, strict=True):
+        samples = samples_in(saved["state"])
+        for own, (position, entry, group) in zip(with_progress(names, "Joining"), members, strict=True):
             places = self._places(own)
             if own and not places:
                 raise ConfigError(f"{self._folder} has optimizer state for {own[0]}, but no such weight. {_RESUME}")
             if places and entry:
                 tensors, key = places[0]
+                if position in samples and not is_sample_of(samples[position], tensors[key]):
+                    raise ConfigError(f"{self._folder} has the weight {key} of another run or step than its optimizer.")
                 value = self._request.joined(own[0], tensors[key], entry, group)
                 for tensors, key in places:
                     tensors[key] = value

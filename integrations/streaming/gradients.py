@@ -47,14 +47,14 @@ class _Reduced(Tensor):
 class _Arriving(Tensor):
     """A gradient on its way to the host. Whoever uses its values first waits for them."""
 
-    _values: Tensor
+    _buffer: Tensor
     _event: Any
 
     __torch_function__ = torch.nn.Parameter.__torch_function__  # type: ignore[assignment]  # which does nothing
 
     def __new__(cls, values: Tensor, event: Any) -> _Arriving:
         tensor = wrapper_tensor(cls, values)
-        tensor._values = values
+        tensor._buffer = values
         tensor._event = event
         return tensor
 
@@ -63,11 +63,11 @@ class _Arriving(Tensor):
         if (event := self._event) is not None:
             event.synchronize()
             self._event = None
-        return self._values
+        return self._buffer
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return cls(args[0]._values, args[0]._event)
+            return cls(args[0]._buffer, args[0]._event)
         args, kwargs = tree_map_only(cls, cls.wait, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -28,6 +28,14 @@ def gpu_mesh() -> DeviceMesh:
     return DeviceMesh.from_group(dist.group.WORLD, "cuda")
 
 
+@torch.no_grad()
+def _copy_to_outputs(group: Any, outputs: Any, inputs: Any, *_: Any, **__: Any) -> Any:
+    targets: list[Tensor] = tree_leaves(outputs)
+    for target, source in zip(targets, tree_leaves(inputs), strict=True):
+        target.copy_(source.reshape(target.shape))
+    return finished_work(outputs)
+
+
 class _Alone(dist.ProcessGroup):
     """A group of one rank, whose collectives are copies. Gloo would listen on a port, and Windows has no NCCL."""
 
@@ -45,13 +53,7 @@ class _Alone(dist.ProcessGroup):
     def _keep(self, *arguments: Any, **keywords: Any) -> Any:
         return finished_work(arguments[0] if arguments else [])
 
-    @torch.no_grad()
-    def _copy(self, outputs: Any, inputs: Any, *_: Any, **__: Any) -> Any:
-        targets: list[Tensor] = tree_leaves(outputs)
-        for target, source in zip(targets, tree_leaves(inputs), strict=True):
-            target.copy_(source.reshape(target.shape))
-        return finished_work(outputs)
-
+    _copy: Any = _copy_to_outputs
     allreduce = allreduce_coalesced = reduce = broadcast = barrier = _keep
     allgather = gather = scatter = reduce_scatter = _copy
     all_gather_single = all_gather_single_coalesced = reduce_scatter_single = _copy

@@ -54,7 +54,7 @@ def _pin(module: nn.Module) -> None:
     gpu = torch.device("cuda", torch.cuda.current_device())
     for local in map(local_part, module.parameters()):
         if local.is_cpu and local.numel() and not local.is_pinned():
-            local.set_(host_copy(local, gpu))
+            local.set_(host_copy(local, gpu))  # type: ignore[call-overload]
 
 
 def _unchanged(tensor: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,17 +21,23 @@ class PassGuard:
         self._units = units
         self._copied = torch.cuda.Event()
         self._has_run = False
-        self._in_backward = False
+        self._model: Any = model
+        self._in_pass = False
+        self._ending: object = None
         model.register_forward_pre_hook(self._begin_forward, prepend=True)
         for unit in units:
             unit.register_forward_pre_hook(self._note_copy)
-        model.register_forward_hook(self._end_forward)
+        model.register_forward_hook(self._end_forward, always_call=True)
 
     @never_compiled
-    def _begin_forward(self, model: Any, _: Any) -> None:
-        if self._in_backward and current_backward() is None:
-            _forget_failed_backward(model)
-            self._in_backward = False
+    def _begin_forward(self, *_: Any) -> None:
+        if current_backward() is None:
+            if self._in_pass and not self._recover():
+                raise RuntimeError(
+                    "The last pass failed, and this version of FSDP2 cannot go on after that. "
+                    "Start again from a checkpoint, or upgrade torch."
+                )
+            self._in_pass = True
         if not self._has_run and torch.is_inference_mode_enabled():
             # FSDP2 makes its tensors at the first pass, and cannot use any that were made in inference mode.
             with torch.inference_mode(False):
@@ -46,14 +54,36 @@ class PassGuard:
     def _end_forward(self, model: nn.Module, _: Any, output: Any) -> None:
         """Waits for the last layer's copy. The host may change the weights next, as for the moving average."""
         self._copied.synchronize()
+        if current_backward() is None:
+            if output is None and sys.exc_info()[0] is not None and not self._recover():
+                for unit in self._units:
+                    unit.reshard()
+            self._in_pass = False
         before_backward_of(output, self._begin_backward)
 
     def _begin_backward(self) -> None:
-        self._in_backward = True
-        after_backward(self._end_backward)
+        def end() -> None:
+            self._in_pass = False
 
-    def _end_backward(self) -> None:
-        self._in_backward = False
+        self._in_pass = True
+        # Autograd drops the callbacks of a pass that fails.
+        self._ending = weakref.ref(end, lambda _: self._in_pass and self._recover())
+        after_backward(end)
+
+    def _recover(self) -> bool:
+        """Drops what a failed pass has left on the GPU. Returns False if this version of FSDP2 cannot.
+
+        Until then the model shows those copies as its parameters, and the next pass would use them and their gradients.
+        """
+        if not hasattr(self._model, "reset_iter_state"):
+            return False
+        for param in self._model.parameters():
+            if not is_sharded(param):
+                param.grad = None
+        torch.cuda.synchronize()
+        self._model.reset_iter_state()
+        self._in_pass = False
+        return True
 
 
 def before_backward_of(output: Any, action: Callable[[], None]) -> None:
@@ -61,17 +91,3 @@ def before_backward_of(output: Any, action: Callable[[], None]) -> None:
     tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
     if tensors:
         torch.autograd.graph.register_multi_grad_hook(tensors, never_compiled(lambda _: action()), mode="any")
-
-
-def _forget_failed_backward(model: Any) -> None:
-    """FSDP2 would add what is left of that pass's gradients to the next one's, and never deliver the root's again."""
-    if not hasattr(model, "reset_iter_state"):
-        raise RuntimeError(
-            "The last backward pass failed, and this version of FSDP2 cannot go on after that. "
-            "Start again from a checkpoint, or upgrade torch."
-        )
-    for param in model.parameters():
-        if not is_sharded(param):
-            param.grad = None
-    torch.cuda.synchronize()
-    model.reset_iter_state()

@@ -128,7 +128,7 @@ def check_update(runtime: Runtime, rule: Rule, storage: Storage, group: Mapping[
 
 def _hyper(rule: Rule, group: Mapping[str, Any], flags: bool) -> Hyper:
     """No zeros and no two alike, so that neither a wrong term nor a swap can hide."""
-    values = {"lr": 0.25, "ema_warmup": float(flags), **_HYPERPARAMETERS}
+    values = {"lr": 0.25, "ema_warmup": 3.0 * flags, **_HYPERPARAMETERS}
     for position, name in enumerate(rule.hyperparameters):
         given = group.get(name)
         if isinstance(given, bool):
@@ -199,7 +199,7 @@ def _scratch_slot(
     """A parameter in the middle of training, and its gradient."""
     grid = grid_of(shape, storage.by_rows or storage.gradient.scaled)
     weight, extra = (_wave(shape, 0), None) if storage.weight.dtype is None else storage.weight.encode(_wave(shape, 0))
-    state = {storage.weight.key: extra}
+    state: dict[str, Any] = {storage.weight.key: extra}
     if storage.average:
         state[storage.average.key] = _wave(shape, 5).clamp(max=0).to(storage.average.dtype)  # half have not started
     for phase, form in enumerate(storage.moments, start=2):

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_UNLIMITED = 1 << 62
 # A CPU's temporaries should stay in its cache; a GPU wants few launches; XLA fuses whole tensors by itself.
-_PIECE_SIZES = {"cpu": 1 << 18, "xla": 1 << 62}
+_PIECE_SIZES = {"cpu": 1 << 18, "xla": _UNLIMITED}
 _ACCELERATOR_PIECE_SIZE = 1 << 21
 _FEW_ITEMS = 1 << 12
 
@@ -83,9 +84,9 @@ def _is_whole_words(matrix: Tensor) -> bool:
     return matrix.stride(1) == 1 and all(count * matrix.itemsize % 8 == 0 for count in counts)
 
 
-def pieces_of(rows: int, length: int, device: torch.device) -> Iterator[Piece]:
-    """Whole rows or, if they are long, whole blocks of one row."""
-    size = _PIECE_SIZES.get(device.type, _ACCELERATOR_PIECE_SIZE)
+def pieces_of(rows: int, length: int, device: torch.device, whole: bool = False) -> Iterator[Piece]:
+    """Whole rows or, if they are long, whole blocks of one row. With `whole`, there is only one piece."""
+    size = _UNLIMITED if whole else _PIECE_SIZES.get(device.type, _ACCELERATOR_PIECE_SIZE)
     height = max(size // max(length, 1), 1)
     for row in range(0, rows, height):
         for column in range(0, length, size):

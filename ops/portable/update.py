@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from halfstep.ops.step.result import Total, scalar_dtype, scalar_on
 from halfstep.ops.step.shares import Shares
 from halfstep.ops.step.slot import Slot
 from halfstep.ops.tensors.layout import refuse_released
-from halfstep.ops.tracing.rules import protecting_inputs
+from halfstep.ops.tracing.rules import trace_of
 
 
 @dataclass(eq=False)
@@ -77,8 +78,7 @@ class PortableLaunch:
     def advance_factors(self, step: Step) -> None:
         for each in self._tensor_steps([slot for slot in self.slots if slot.storage.factored], step):
             assert each.rule.factoring is not None
-            count = each.count.to(scalar_dtype(self._device))
-            each.factors.advance(*each.rule.factoring.averaging(each.hyper, count), each.skipped)
+            each.factors.advance(*each.rule.factoring.averaging(*each.numbers()), each.skipped)
 
     def layer_squares(self, step: Step, sharded: bool) -> Tensor | None:
         layerwise = [slot for slot in self.slots if slot.rule.layerwise]
@@ -142,7 +142,7 @@ class _TensorStep:
 
     def apply(self, norms: Any) -> None:
         key = noise_key(self.noise_seed, self.count) if self.storage.stochastic else None
-        factor = self.rule.layer_factor(self.hyper, norms[0], norms[1]) if self.rule.layer_factor else None
+        factor = self.rule.layer_factor(self.numbers()[0], *norms.clone()) if self.rule.layer_factor else None
         if self.rule.direction:
             self.hyper.weight_rms, self.hyper.direction_rms = norms / math.sqrt(max(self.slot.param.numel(), 1))
         for piece, value, delta, moments in self._deltas(self.rule.delta):
@@ -157,17 +157,42 @@ class _TensorStep:
         step.copy_(self.count if self.skipped is None else torch.where(self.skipped, step, self.count))
 
     def _deltas(self, formula: Callable[..., Tensor]) -> Iterator[tuple[Piece, Tensor, Tensor, list[Tensor]]]:
-        formula = protecting_inputs(self.rule, formula)
-        form, count = self.storage.weight, self.count.to(scalar_dtype(self.weight.device))
-        for piece in pieces_of(*self.slot.grid, self.weight.device):
-            grad, moments = self._gradient(piece), self._moments(piece)
+        form = self.storage.weight
+        trace = trace_of(self.rule)
+        # A formula that cannot be traced may look beyond one element, so it gets the whole tensor.
+        for piece in pieces_of(*self.slot.grid, self.weight.device, whole=trace is None):
+            grad = self._gradient(piece)
+            moments = self._moments(piece)
+            if trace is None or trace.needs_copies:
+                grad = grad.clone()
+                moments = [moment.clone() for moment in moments]
             if self.slot.has_output:
                 value = torch.zeros_like(grad)
             else:
                 value = form.decode(piece.read(self.weight), self._read(piece.stored_as(form.stored_length), form.key))
             # Masks use infinite weights. Decaying a finite stand-in leaves them infinite instead of NaN.
             largest = torch.finfo(grad.dtype).max
-            yield piece, value, formula(self.hyper, count, value.clamp(-largest, largest), grad, moments), moments
+            call = formula if trace else functools.partial(self._in_own_shape, formula)
+            yield piece, value, call(*self.numbers(), value.clamp(-largest, largest), grad, moments), moments
+
+    def numbers(self) -> tuple[Hyper, Tensor]:
+        """Copies of the hyperparameters and of the step count, which a rule's function is free to change."""
+        values = {name: v.clone() if isinstance(v, Tensor) else v for name, v in vars(self.hyper).items()}
+        return Hyper(**values), self.count.to(scalar_dtype(self.weight.device))
+
+    def _in_own_shape(self, formula: Any, h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: Any) -> Tensor:
+        """Calls the formula on tensors of the parameter's shape, in place of these matrices."""
+        order = self.slot.order or ()
+
+        def shaped(matrix: Tensor) -> Tensor:
+            return matrix.reshape(self.weight.shape).movedim(tuple(range(len(order))), order)
+
+        own_grad = shaped(grad)
+        own_moments = [shaped(moment) for moment in moments]
+        delta = formula(h, step, shaped(weight), own_grad, own_moments)
+        matrices = [self.slot.walked(each.expand_as(own_grad)).reshape_as(grad) for each in (delta, *own_moments)]
+        moments[:] = matrices[1:]
+        return matrices[0]
 
     def _gradient(self, piece: Piece) -> Tensor:
         grad = _decoded(self.storage.gradient, piece, self.grad, self.slot.gradient_scales)
@@ -209,7 +234,7 @@ class _TensorStep:
         if average:
             after, stored, decay = form.decode(weight, extra), self._read(piece, average.key), self.hyper.ema_decay
             if self.hyper.ema_warmup:
-                decay = warming_decay(decay, self.count.to(scalar_dtype(weight.device)))
+                decay = warming_decay(decay, self.count.to(scalar_dtype(weight.device)) + (self.hyper.ema_warmup - 1))
             self._write(piece, average.key, average.follow(stored, value, after, decay, noise.bits(True)))
         piece.write(self.weight, weight, self.skipped)
         self._write(extra_piece, form.key, extra)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ class Compiled:
     log: str
 
 
+@functools.cache
 def bindings(module: str) -> Any:
     try:
         return importlib.import_module(f"cuda.bindings.{module}")

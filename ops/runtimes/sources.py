@@ -9,6 +9,7 @@ from typing import NamedTuple
 from halfstep.ops.abi import MAX_MOMENTS
 from halfstep.ops.formats.rounding import cpp_bool
 from halfstep.ops.formats.storage import Storage
+from halfstep.ops.memo import cached_on_rule
 from halfstep.ops.rule import Rule
 from halfstep.ops.tracing.rules import source_of
 
@@ -36,7 +37,7 @@ def source_files() -> dict[str, str]:
     return {path.relative_to(CSRC).as_posix(): path.read_text(encoding="utf-8") for path in paths}
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_on_rule
 def update_program(rule: Rule, storage: Storage) -> Program:
     moments = [moment.cpp_type() for moment in storage.moments]
     moments += ["NoMoment"] * (MAX_MOMENTS - len(moments))

@@ -38,6 +38,12 @@ def samples_in(state: Mapping[Any, Any]) -> dict[Any, tuple[tuple[int, ...], Ten
     return getattr(state, "weight_samples", {})
 
 
+def is_sample_of(record: tuple[tuple[int, ...], Tensor], weight: Tensor) -> bool:
+    """Whether a record of `samples_in` was taken from this weight, which may since have been widened."""
+    shape, sample = record
+    return shape == weight.shape and sample_of(weight).double().allclose(sample.double(), 0, 0, equal_nan=True)
+
+
 def _is_readable(param: Tensor) -> bool:
     is_plain = type(param) in (Tensor, torch.nn.Parameter) and param.layout == torch.strided
     return is_plain and param.device.type != "xla" and not is_released(param)

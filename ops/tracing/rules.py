@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
-from torch import Tensor
-
 from halfstep.errors import ConfigError
 from halfstep.ops.errors import KernelError
-from halfstep.ops.rule import Hyper, Rule, TwoStageRule
+from halfstep.ops.memo import cached_on_rule, memo_of
+from halfstep.ops.rule import Rule, TwoStageRule
 from halfstep.ops.tracing.cpp import struct_of
 from halfstep.ops.tracing.tracer import Trace
 
-# The trace from which each rule's kernels were made.
-_compiled: dict[Rule, Trace] = {}
+_COMPILED = "the trace from which its kernels were made"
 
 
 def source_of(rule: Rule) -> str:
     """C++ that defines the struct `Rule`. Raises `KernelError` if there is no `source` and tracing fails."""
     if rule.source is not None:
         return rule.source if rule.cpp_type == "Rule" else f"{rule.source}\nusing Rule = {rule.cpp_type};\n"
-    trace = _compiled.get(rule) or Trace(rule)
+    trace = memo_of(rule).get(_COMPILED) or Trace(rule)
     source = struct_of(trace.formulas)
-    _compiled[rule] = trace
+    memo_of(rule)[_COMPILED] = trace
     return source
 
 
@@ -34,7 +28,7 @@ def refuse_changed_formula(rule: Rule, backend: str) -> None:
         return
     if isinstance(rule, TwoStageRule):
         refuse_changed_formula(rule.second, backend)
-    trace = _compiled.get(rule)
+    trace = memo_of(rule).get(_COMPILED)
     if trace and trace.surroundings.may_have_changed() and Trace(rule).formulas != trace.formulas:
         raise ConfigError(
             f"The rule {getattr(rule.delta, '__qualname__', rule.delta)} reads a variable or an attribute that has "
@@ -43,19 +37,10 @@ def refuse_changed_formula(rule: Rule, backend: str) -> None:
         )
 
 
-def protecting_inputs(rule: Rule, formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """The rule's `delta` or `direction`, for views of the gradient and the state, which it must not change."""
-    return functools.partial(_on_copies, formula) if _needs_copies(rule) else formula
-
-
-@functools.lru_cache(maxsize=256)
-def _needs_copies(rule: Rule) -> bool:
+@cached_on_rule
+def trace_of(rule: Rule) -> Trace | None:
+    """None if the rule cannot be traced."""
     try:
-        return Trace(rule).needs_copies
+        return Trace(rule)
     except KernelError:
-        return True
-
-
-def _on_copies(formula: Any, h: Hyper, step: Tensor, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Tensor:
-    moments[:] = [moment.clone() for moment in moments]
-    return formula(h, step, weight, grad.clone(), moments)
+        return None

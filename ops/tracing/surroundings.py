@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from halfstep.ops.rule import Rule
 from halfstep.ops.tracing.values import Value, call
 
 _IMMUTABLE = (numbers.Number, str, type(None), torch.dtype, BuiltinFunctionType)
@@ -71,11 +72,13 @@ class Surroundings:
             return self._copy_of(value)
         if isinstance(value, MethodType):
             self._has_mutable = True
-            return MethodType(self.stand_in(value.__func__), value.__self__)
+            return MethodType(self.stand_in(value.__func__), _Attributes(self, value.__self__))
         if isinstance(value, functools.partial):
             keywords = {name: self.stand_in(keyword) for name, keyword in value.keywords.items()}
             return functools.partial(self.stand_in(value.func), *map(self.stand_in, value.args), **keywords)
         self._has_mutable |= not _is_fixed(value)
+        if isinstance(value, (Rule, ModuleType)) and not _is_fixed(value):
+            return _Attributes(self, value)
         if type(value) in (list, tuple) and any(isinstance(item, FunctionType) for item in value):
             return type(value)(map(self.stand_in, value))
         return value
@@ -106,6 +109,19 @@ def _is_fixed(value: Any) -> bool:
         module = value.__name__ if isinstance(value, ModuleType) else value.__module__
         return module.partition(".")[0] in _LIBRARIES
     return isinstance(value, _IMMUTABLE)
+
+
+class _Attributes:
+    """Stands in for a method's `self`, another rule or a user's module, so that their functions are copied too."""
+
+    def __init__(self, surroundings: Surroundings, original: Any) -> None:
+        self._stand_in = surroundings.stand_in
+        self._original = original
+
+    def __getattribute__(self, name: str) -> Any:
+        own = object.__getattribute__(self, "__dict__")
+        value = getattr(own["_original"], name)  # also its `__class__`, which `super()` asks for
+        return own["_stand_in"](value) if isinstance(value, (FunctionType, MethodType)) else value
 
 
 class _Globals(dict[str, Any]):

@@ -55,8 +55,11 @@ class Value:
     def __float__(self) -> float:
         raise UnsupportedError(
             "this call needs a Python number, which only the step knows. The supported functions of `math` work in "
-            "the rule and in helpers that it calls by their bare names"
+            "the rule and in its helpers"
         )
+
+    def __hash__(self) -> int:
+        raise UnsupportedError("a set or a dict cannot look up a number that only the step knows; use `==`")
 
     def __int__(self) -> int:
         raise UnsupportedError("`int()` needs a number that only the step knows")

@@ -26,6 +26,8 @@ CHOICES = {
 }
 FLOAT_NAMES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MOMENT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "int8": "int8"}
+#: The key of a group whose step counts were reset while its average warmed up.
+EARLIER_STEPS = "ema_earlier_steps"
 _BETA_POSITIONS = {"beta1": 0, "beta2": 1, "beta3": 2}
 _EPS_POSITIONS = {"eps1": 0, "eps2": 1}
 _UNLISTED_GROUP_KEYS = ("ema_storage", "offload")
@@ -98,7 +100,8 @@ def hyper_of(group: Group, rule: Rule) -> Hyper:
     values["ema_decay"] = (
         parse_in_range("ema_decay", group["ema_decay"], limit=1) if keeps_average(group, rule) else 0.0
     )
-    values["ema_warmup"] = float(parse_flag("ema_warmup", group.get("ema_warmup", False)))  # old pickles lack it
+    warms_up = parse_flag("ema_warmup", group.get("ema_warmup", False))  # old pickles lack it
+    values["ema_warmup"] = warms_up * (1.0 + group.get(EARLIER_STEPS, 0))  # the average's count at step 1
     second = rule.second.hyperparameters if isinstance(rule, TwoStageRule) else ()
     for name in rule.hyperparameters + second:
         if name in group and name in _BETA_POSITIONS:
@@ -165,7 +168,7 @@ def parse_in_range(name: str, value: Any, limit: float, closed: bool = False) ->
 def parse_number(name: str, value: Any) -> float:
     try:
         return float(value)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         raise ConfigError(f"{name} must be a number, not {value!r}.") from None
 
 

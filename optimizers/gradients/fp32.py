@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
@@ -25,14 +24,13 @@ class Fp32Gradients(GradientMode):
 
     def __init__(self, store: StateStore) -> None:
         super().__init__(store)
+        self._handles: dict[Tensor, RemovableHandle] = {}
+        self._checked = False
         if not hasattr(Tensor, "grad_dtype"):
             raise ConfigError(
                 f"gradients='fp32' needs Tensor.grad_dtype, which torch {torch.__version__} lacks. Upgrade to torch "
                 "2.10 or later, or accumulate without bias with gradients='int8'."
             )
-        self._handles: dict[Tensor, RemovableHandle] = {}
-        self._checked = False
-        weakref.finalize(self, _restore, self._handles).atexit = False
 
     def attach(self) -> None:
         for param in self.store.params:
@@ -44,8 +42,13 @@ class Fp32Gradients(GradientMode):
                 is_exact = bool(self.store.states) and not is_sharded(param)
                 _set_grad_dtype(param, torch.float32 if is_exact else None, torch.float32)
 
-    def detach(self) -> None:
-        _restore(self._handles)
+    def leave_parameters(self) -> None:
+        """torch cannot unset `grad_dtype`, and a dtype would outlast a cast of the model. So a hook takes its place."""
+        while self._handles:
+            param, handle = self._handles.popitem()
+            handle.remove()
+            _set_grad_dtype(param, None, param.dtype)
+            _hook(param, _follow_weight)
 
     def take(self, param: Any) -> None:
         if not self._checked:  # now, because a framework may wrap the model after the optimizer is built
@@ -69,15 +72,6 @@ class Fp32Gradients(GradientMode):
 def _sums_in_16_bits(param: Tensor) -> bool:
     is_narrow = not is_lazy(param) and param.dtype in (torch.bfloat16, torch.float16)
     return is_narrow and param.grad_dtype in (param.dtype, None)
-
-
-def _restore(handles: dict[Tensor, RemovableHandle]) -> None:
-    """torch cannot unset `grad_dtype`, and a dtype would outlast a cast of the model. So a hook takes its place."""
-    while handles:
-        param, handle = handles.popitem()
-        handle.remove()
-        _set_grad_dtype(param, None, param.dtype)
-        _hook(param, _follow_weight)
 
 
 def _follow_weight(param: Any) -> None:

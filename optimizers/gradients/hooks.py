@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any
@@ -33,6 +32,7 @@ class HookedGradients(GradientMode, ABC):
     """A subclass says how a step begins and goes on, and what to do with a full bucket."""
 
     open: OpenStep | None
+    _checked: bool
 
     def __init__(self, store: StateStore) -> None:
         super().__init__(store)
@@ -42,8 +42,7 @@ class HookedGradients(GradientMode, ABC):
         self._buckets: list[Bucket] = []
         self._copies: list[Any] = []  # the events of gradients that are on their way to the host
         self._outline: Any = None
-        self._remove_hooks = weakref.finalize(self, _leave_parameters, self.places, self._handles)
-        self._remove_hooks.atexit = False
+        self._is_detached = False
 
     @abstractmethod
     def begin(self, scale: float | Tensor | None) -> None:
@@ -66,7 +65,7 @@ class HookedGradients(GradientMode, ABC):
         """Uses the gradients of a bucket, which are given by position. `batch` counts from 1."""
 
     def attach(self) -> None:
-        if not self._remove_hooks.alive:
+        if self._is_detached:
             raise RuntimeError(
                 f"A newer optimizer has taken over parameters of this one, which has gradients={self.name!r}. "
                 f"To take them back, set optimizer.gradients = {self.name!r}."
@@ -84,9 +83,12 @@ class HookedGradients(GradientMode, ABC):
                 "between backward() and step(). Change them after step() or abandon_step()."
             )
 
-    def detach(self) -> None:
-        self.abandon()
-        self._remove_hooks()
+    def leave_parameters(self) -> None:
+        self._is_detached = True
+        for place in self.places:
+            place.remove_placeholder()
+        for handle in self._handles.values():
+            handle.remove()
 
     def check_idle(self) -> None:
         super().check_idle()
@@ -256,10 +258,3 @@ class HookedGradients(GradientMode, ABC):
             f"With gradients={self.name!r}, a step begins in backward and frees its gradients. So a CUDA graph must "
             "capture backward() and step() together."
         )
-
-
-def _leave_parameters(places: list[Place], handles: dict[int, RemovableHandle]) -> None:
-    for place in places:
-        place.remove_placeholder()
-    for handle in handles.values():
-        handle.remove()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -52,7 +53,16 @@ class GradientMode:
         """Puts its hook on the parameters that lack it."""
 
     def detach(self) -> None:
-        """Leaves the parameters as it found them."""
+        """Gives way to another mode or optimizer."""
+        self.abandon()
+        self.leave_parameters()
+
+    def leave_parameters(self) -> None:
+        """Leaves them as it found them."""
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():
+            self.leave_parameters()
 
     def take(self, param: Tensor) -> None:
         """Called by the hook, after autograd has added to the parameter's `.grad`."""

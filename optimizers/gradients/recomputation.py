@@ -6,7 +6,7 @@ to be read by a recomputation.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -22,7 +22,7 @@ def unguard(params: list[Tensor]) -> None:
 
 
 def guarded_subclass(store: StateStore, kind: Any) -> type:
-    def refuse(param: Tensor) -> None:
+    def refuse(param: Any) -> NoReturn:
         raise RuntimeError(
             f"A checkpointed block reads the {store.describe(store.member(param).position)} after backward has "
             "updated it, and would recompute a wrong or second gradient. Use gradients='int8', or leave that block "

@@ -57,6 +57,7 @@ class MasterWeights(Optimizer):
     gradient then counts as zero for the moments, though its weight is left alone.
     """
 
+    _has_stepped: bool
     _norm_ranks = NormRanks()  # on the class, because pickles of release 0.1 lack it
 
     def __init__(

@@ -34,7 +34,8 @@ def recognised(saved: State, param: Tensor, rule: Rule, storage: Storage) -> tup
     missing = [saved.get(moment.name) is None for moment in rule.moments]
     # SGD's state starts again when its momentum is turned on.
     is_new = "step" not in saved and all(missing) if rule.needs_count or not missing else any(missing)
-    saved["step"] = 0 if is_new else _count(saved.get("step", None if rule.needs_count else 1))
+    keeps_count = not is_new or {"step", KEY} <= saved.keys()  # or an average would warm up anew
+    saved["step"] = _count(saved.get("step", None if rule.needs_count else 1)) if keeps_count else 0
     source = Storage(
         storage.gradient,
         low_bits.format_in(saved if storage.weight.key else {}, param.dtype),

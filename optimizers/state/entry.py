@@ -27,6 +27,7 @@ class Entry(State):
     hand_back: Callable[[Entry], None] | None = None
     #: The moments' formats when it was last in order. Nothing else tells fp16 codes from floats in place of int8 ones.
     formats: Any = ()
+    wait: Callable[[], None]  # only of an OffloadedEntry
 
     def clear(self) -> None:
         if self.hand_back is not None and not sys.is_finalizing():
@@ -41,8 +42,6 @@ class Entry(State):
 
 class OffloadedEntry(Entry):
     """Waits for the copies between the host and the GPU before it shows a tensor, and keeps its tensors on the host."""
-
-    wait: Callable[[], None]
 
     def __getitem__(self, key: str) -> Any:
         if _is_on_host(super().get(key)):

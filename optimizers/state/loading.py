@@ -158,7 +158,7 @@ def _load_entry(store: StateStore, member: Member, entry: State, rule: Rule, arr
         if storage.stochastic:
             seeds.remember(member.group, param)
         if source.weight.key:
-            low_bits.note_loaded(param, state, earlier)
+            low_bits.note_loaded(param, state)
     elif entry:
         store.states[param] = Entry(copy.deepcopy(entry))
 

@@ -6,9 +6,10 @@ in its state. At any other time they lie in host memory.
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ EXACT_FORMATS = {
 }
 ROW_SUMS_KEY = "weight_row_sums"
 _BYTES_KEY = "weight_low_bits"
+_FREED = -1  # in place of a version, until the next update
 _ATTRIBUTE = "_halfstep_low_bits"  # not a table of weak references: torch cannot swap a tensor that has one
 
 
@@ -75,9 +77,11 @@ class LowBits:
     def _entries(self) -> list[Entry]:
         return [entry for ref in self.holders.values() if (entry := ref()) is not None]
 
+    @torch.inference_mode(False)
     def _take_back(self, entry: Entry) -> None:
-        if self.holders.pop(id(entry), None) and not self.holders and (key := key_in(entry)):
-            self.kept = {key: on_host(entry[key])}
+        was_last = self.holders.pop(id(entry), None) and not self.holders
+        if was_last and self.version != _FREED and (key := key_in(entry)):
+            self.kept = {key: on_host(entry[key]).clone()}  # a state dict may still hold that tensor
 
 
 def record_of(param: Tensor) -> LowBits:
@@ -150,6 +154,7 @@ def value_of(param: Tensor, state: State | None = None) -> Tensor:
     return as_part_of(joined(local_part(param).detach(), bits_of(param, state)), param, param.shape)
 
 
+@torch.inference_mode(False)
 def put_into(state: State, param: Tensor, form: WeightFormat) -> None:
     """Gives state that has none of its own the weight's bits, in this format."""
     if form.key and not has_own(state, param) and (bits := bits_of(param)):
@@ -166,16 +171,15 @@ def note_update(params: Iterable[Tensor]) -> None:
             record.version = version_of(param)
 
 
-def note_loaded(param: Tensor, state: Entry, earlier: State) -> None:
-    """Makes loaded bits the weight's. If another optimizer has it, that one's stay until this one steps."""
+def note_loaded(param: Tensor, state: Entry) -> None:
+    """Makes loaded bits the weight's."""
     record = record_of(param)
-    if id(earlier) in record.holders or not record.holders:
-        record.assign(param, state)
-        record.version = None
+    record.assign(param, state)
+    record.version = None
 
 
 def add_to_widened(param: Tensor, saved: State) -> None:
-    """Adds saved bits to a weight that is now in fp32, if it still has the 16-bit value that was saved with them."""
+    """Adds saved bits to a weight that is now in fp32, unless its values have more than 16 bits already."""
     for weight in map(param.to, EXACT_FORMATS):
         if param.itemsize == 4 and torch.equal(weight.float(), param):
             param.copy_(value_of(weight, saved))
@@ -185,7 +189,7 @@ def add_to_widened(param: Tensor, saved: State) -> None:
 def free_low_bits(params: nn.Module | Iterable[Tensor]) -> None:
     """Frees the low bits that a model's weights hold, or these parameters. An optimizer's state keeps its own."""
     for param in params.parameters() if isinstance(params, nn.Module) else params:
-        record_of(param).holders.clear()
+        record_of(param).version = _FREED
         record_of(param).kept = {}
 
 
@@ -295,7 +299,12 @@ def _watch(param: Tensor, module: nn.Module) -> None:
     """Sharding and XLA put new parameters in a model. When the old one goes, its record passes to the new one."""
     owner = weakref.ref(module)
     lives_as_long = vars(param).setdefault("_halfstep_alive", OrderedDict())
-    record_of(param).watchers.append(weakref.ref(lives_as_long, lambda _: _pass_on(owner())))
+
+    def on_death(_: object, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():  # when this module's names may be gone
+            _pass_on(owner())
+
+    record_of(param).watchers.append(weakref.ref(lives_as_long, on_death))
 
 
 def _pass_on(module: nn.Module | None) -> None:

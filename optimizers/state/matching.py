@@ -7,7 +7,7 @@ import re
 import reprlib
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from halfstep.optimizers.common.options import Group
@@ -42,7 +42,7 @@ def is_keyed_by_name(saved_group: Group) -> bool:
     return any(isinstance(key, str) for key in saved_group["params"])
 
 
-def names_of(groups: list[Group]) -> Names | None:
+def names_of(groups: Sequence[Group]) -> Names | None:
     names = [list(group.get("param_names", ())) for group in groups]
     return names if all(len(own) == len(group["params"]) for own, group in zip(names, groups, strict=True)) else None
 

@@ -7,7 +7,7 @@ the next step upgrades it.
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from halfstep.ops.formats.average import KEY, with_released_offset
 from halfstep.ops.formats.moments import scaled_formats
+from halfstep.ops.memo import cached_on_rule
 from halfstep.ops.rule import Rule
 from halfstep.optimizers.common.options import Group, hyper_of
 from halfstep.optimizers.state.entry import State
@@ -69,16 +70,18 @@ def make_codes_relative(state: State, param: Tensor, recipe: Any, group: Group) 
         overwrite_moments(state, storage, {form.key: value}, param)
 
 
-def restored_average(entry: State, saved_group: Group) -> State:
+def restored_average(entry: Mapping[str, Any], saved_group: Group) -> Any:
     """A saved entry with its average under the key, and in the dtype, of its format."""
-    is_whole = f"{KEY}=float32" in str(saved_group.get("state_formats"))  # and not its distance from the weight
-    if is_whole or not isinstance(stored := entry.get(KEY), Tensor):
+    record = str(saved_group.get("state_formats"))
+    has_only_offsets = saved_group.get("format_version", VERSION) < 1.2
+    is_offset = f"{KEY}=float32" not in record and (has_only_offsets or f"{KEY}=float16" in record)
+    if not (is_offset and isinstance(stored := entry.get(KEY), Tensor)):
         return entry
     if stored.dtype == torch.float32:  # a distributed checkpoint has cast it to the dtype of the loader's own
         return {**entry, KEY: stored.half()}
-    return with_released_offset(entry) if saved_group.get("format_version", 1) < 1.2 else entry
+    return with_released_offset(entry) if has_only_offsets else entry
 
 
-@functools.lru_cache(maxsize=256)
+@cached_on_rule
 def _absolute(rule: Rule) -> Rule:
     return replace(rule, moments=tuple(replace(moment, relative_to=None) for moment in rule.moments))

@@ -13,6 +13,7 @@ from halfstep.ops.formats.moments import MomentFormat
 from halfstep.ops.offload.host_dict import HostDict
 from halfstep.ops.tensors.sharding import as_part_of, check_replicas, local_part, sum_over
 from halfstep.optimizers.common.keywords import OPTION_DEFAULTS, UNLISTED_DEFAULTS
+from halfstep.optimizers.common.options import EARLIER_STEPS
 from halfstep.optimizers.common.parameters import full_dtype
 from halfstep.optimizers.state import seeds
 from halfstep.optimizers.state.allocate import part_of_value
@@ -41,6 +42,10 @@ def write(store: StateStore, param: Tensor, name: str, values: Tensor) -> None:
 
 
 def reset(store: StateStore) -> None:
+    for group in store.groups:
+        if group.get("ema_decay") is not None and group.get("ema_warmup"):
+            counts = (int(store.states.get(param, {}).get("step", 0)) for param in group["params"])
+            group[EARLIER_STEPS] = group.get(EARLIER_STEPS, 0) + max(counts, default=0)
     for member in store.with_state():
         state = store.state_for(member)
         seeds.refresh(member.group, member.param)

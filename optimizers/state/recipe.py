@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from halfstep.ops.formats.gradients import plain_gradient
 from halfstep.ops.formats.moments import MomentFormat, RelativeMoment, scaled_formats
 from halfstep.ops.formats.storage import Storage
 from halfstep.ops.formats.weights import CopiedWeight, KahanWeight, NibbleWeight, SplitWeight, WeightFormat
+from halfstep.ops.memo import cached_on_rule
 from halfstep.ops.rule import Factoring, Rule
 from halfstep.ops.tensors.layout import rows_of
 from halfstep.ops.tensors.sharding import local_part, sharded_dims
@@ -66,12 +66,12 @@ class Recipe:
         if self.rule.row_state and _cuts_rows(param):
             raise ConfigError("State for each row needs parameters that are sharded along their first dimension only.")
         factored = self.rule.factoring and _factored_format(self.rule.factoring, param)
-        return _storage(self, gradient, param.dtype, param.is_xla, can_scale(param), factored)
+        return _storage(self.rule, self, gradient, param.dtype, param.device.type == "xla", can_scale(param), factored)
 
     def offloads(self, param: Tensor, on_gpu: bool = False) -> bool:
         """Whether the parameter's state is kept on the host. `on_gpu` answers as if the parameter were on one."""
         local = local_part(param)
-        if self.offload and local.is_xla:
+        if self.offload and local.device.type == "xla":
             raise ConfigError("offload=True cannot run on XLA, where each piece of the state would be its own graph.")
         return self.offload and (on_gpu or not local.is_cpu) and local.numel() >= _SMALLEST_OFFLOADED
 
@@ -120,8 +120,9 @@ def _warn_of_absolute_codes(rule: Rule) -> None:
         )
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_on_rule
 def _storage(
+    rule: Rule,
     recipe: Recipe,
     gradient: MomentFormat,
     dtype: torch.dtype,
@@ -129,7 +130,6 @@ def _storage(
     scalable: bool,
     factored: FactoredMoment | None,
 ) -> Storage:
-    rule = recipe.rule
     stochastic = parse_option("rounding", recipe.rounding, "") == "stochastic"
     keeps_maximum = any(moment.running_max for moment in rule.moments)
     wide = torch.float64 if dtype == torch.float64 else torch.float32

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -50,7 +49,7 @@ class StateStore:
         self.rules: Any = weakref.proxy(optimizer)
         self.staging_mb = staging_mb
         self.groups: list[Group] = []
-        self.states: dict[Any, Any] = defaultdict(Entry)
+        self.states: dict[Any, Any] = {}
         self.norm_ranks = NormRanks()
         #: The weights by the ids of their parameters, while the model holds their averages.
         self.set_aside: dict[int, Tensor] | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -79,7 +80,7 @@ def _value(store: StateStore, param: Tensor, weight: Tensor, averaged: bool) -> 
     recipe = store.member(param).recipe
     state = store.states.get(param, {})
     forms = averages_in(state, param.dtype) if averaged and recipe.averaged else []
-    stored = low_bits.fitted(state[forms[0].key], param, param.shape) if forms else None
+    stored: Any = low_bits.fitted(state[forms[0].key], param, param.shape) if forms else None
     if stored is not None and not isinstance(forms[0], OffsetAverage) and stored.count_nonzero() == stored.numel():
         return stored.to(weight.device, full_dtype(param), copy=True)  # no zero stands for its weight
     value = low_bits.joined(weight, low_bits.bits_of(param, state))

@@ -11,7 +11,7 @@ import runpy
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -116,7 +116,7 @@ def _parse_setting(text: str) -> tuple[str, Any]:
     if value[0] not in "[{" and "*" in value:  # a pattern, which YAML would take for an alias
         return key, value.strip("'\"")
     try:
-        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(value)):
+        if any(isinstance(token, (yaml.AliasToken, yaml.TagToken)) for token in yaml.scan(value)):
             raise yaml.YAMLError
         parsed = None if value == "None" else yaml.safe_load(value)
     except (yaml.YAMLError, ValueError, RecursionError):
@@ -183,7 +183,7 @@ def _check_module(name: str) -> None:
             spec = importlib.util.find_spec(f"{name}.__main__")
     except (ImportError, ValueError) as error:
         raise ConfigError(f"Cannot run the module {name!r}: {error}") from None
-    if spec is None:
+    if spec is None or isinstance(spec.loader, ExtensionFileLoader) or spec.origin == "built-in":
         raise ConfigError(f"There is no module {name!r} to run.")
 
 

@@ -178,7 +178,7 @@ def finished_work(result: Any) -> Any:
     """What a process group that is written in Python returns for a collective that is over."""
     future: Any = torch.futures.Future()
     future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
 def is_batch_norm(module: nn.Module) -> bool:

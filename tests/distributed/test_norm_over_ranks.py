@@ -48,9 +48,9 @@ class Split:
         return grads
 
     def backward(self, grads):
-        for index, param in reversed(self.params.items()):
-            if grads[index] is not None:
-                param.backward(placed(grads[index], self.meshes[index]))
+        given = [index for index in self.params if grads[index] is not None]
+        if given:
+            torch.autograd.backward([self.params[i] for i in given], [placed(grads[i], self.meshes[i]) for i in given])
 
     def finish(self, norm):
         self.optimizer.step()

@@ -25,9 +25,10 @@ def pretrained(tmp_path_factory):
 
 
 @pytest.fixture
-def small_disk():
+def small_disk(monkeypatch):
     """A context in which a write fails, as on a full disk, once its file has 2000 bytes."""
     resource = pytest.importorskip("resource")
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # an import in there would leave a truncated cache behind
 
     @contextlib.contextmanager
     def limited():

@@ -4,7 +4,7 @@ import re
 
 from ecosystem.installs import CHECKOUT
 
-PAGES = ["frameworks.md", "hugging-face.md", "installing.md", "migration.md", "whole-models.md"]
+PAGES = ["frameworks.md", "hugging-face.md", "installing.md", "migration.md"]
 
 
 def recipes_of(page):

@@ -111,9 +111,8 @@ def test_the_hugging_face_task_refuses_what_cannot_work(tmp_path):
     (tmp_path / "short.txt").write_text("Too short.")
     (tmp_path / "empty").mkdir()
     task = [f"common.user_dir={EXAMPLES / 'causal_lm.py'}", "task=causal_lm", "task.data=short.txt"]
-    output = run(
-        *TRAIN, "-m", *task, f"task.model={MODEL},./empty", "task.context=8,2000", cwd=tmp_path, **MAY_DOWNLOAD
-    )
+    swept = [f"task.model={MODEL},./empty", "task.context=8,2000"]
+    output = run(*TRAIN, "-m", *task, *swept, cwd=tmp_path, code=1, **MAY_DOWNLOAD)
     assert "task.data has 4 tokens, and task.context=8 needs 16" in output
     assert "task.context must be from 2 to 1024 tokens" in output
     assert "Cannot load task.model './empty'" in output

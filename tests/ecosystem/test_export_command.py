@@ -175,6 +175,25 @@ def test_nothing_that_is_lost_is_made_up(lost, finished, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("config.json", "lacks config.json"),
+        ("generation_config.json", "is damaged"),
+        ("model.safetensors", "another run"),
+    ],
+)
+def test_a_mixed_or_incomplete_copy_is_refused(file, message, finished, pretrained, tmp_path):
+    checkpoint = shutil.copytree(finished / "checkpoint-4", tmp_path / "copy")
+    (checkpoint / file).unlink()
+    if file == "generation_config.json":
+        (checkpoint / file).write_text("{")
+    elif file == "model.safetensors":
+        tiny.load(pretrained).bfloat16().save_pretrained(checkpoint)
+    with pytest.raises(SystemExit, match=message):
+        export(checkpoint, tmp_path / "out")
+
+
 ABSURD = {"a list": "[1]", "deep": "[" * 100_000, "long": f'{{"global_step": {"9" * 400}}}', "null": "null"}
 
 

@@ -1,6 +1,7 @@
 """halfstep-export reads the checkpoints of Lightning and Accelerate, and never gives a weight another's low bits."""
 
 import argparse
+from collections import defaultdict, deque
 
 import pytest
 import torch
@@ -112,7 +113,7 @@ def test_lightnings_checkpoint_is_exported(kind, tmp_path):
         def configure_optimizers(self):
             return OPTIMIZERS[kind](self.net)
 
-    module = Module(argparse.Namespace(folder=tmp_path))
+    module = Module(argparse.Namespace(folder=tmp_path, sizes=defaultdict(list, a=[1]), recent=deque([1])))
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, **quiet)
     trainer.fit(module, torch.utils.data.DataLoader(range(3)))

@@ -76,8 +76,8 @@ def test_the_diffusers_recipe(given):
     assert fused.backend == "cpu" and fused.state[unet.conv_in.weight]["step"] == 2 and fused.last_step.grad_norm > 0
     saved = type(unet).from_pretrained("unet").state_dict()
     tiny.assert_same_weights(saved, halfstep.full_precision_state_dict(unet, fused, averaged=True))
-    # Two steps of 1e-4, weighted by 0.001 in the average.
-    assert 1e-7 < (saved["conv_in.weight"] - jobs.unet().conv_in.weight).abs().max() < 4e-7
+    # Two steps of 1e-4. While the average warms up, it takes all of the first and 9/11 of the second.
+    assert 1.7e-4 < (saved["conv_in.weight"] - jobs.unet().conv_in.weight).abs().max() < 1.9e-4
 
 
 @pytest.mark.integration

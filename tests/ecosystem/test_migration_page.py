@@ -28,7 +28,7 @@ def test_every_setting_that_it_names_exists():
 
 
 @pytest.mark.parametrize("moments", ["fp16", "int8"])
-def test_torch_misreads_scaled_moments_unless_they_are_exported(moments):
+def test_torch_fails_on_scaled_moments_unless_they_are_exported(moments):
     def next_step(saved):
         param = torch.zeros(64, 128, requires_grad=True)
         stock, param.grad = torch.optim.AdamW([param]), grad
@@ -40,7 +40,8 @@ def test_torch_misreads_scaled_moments_unless_they_are_exported(moments):
     optimizer, param.grad = halfstep.AdamW([param], moments=moments), grad
     optimizer.step()
     assert next_step(optimizer.export_state_dict()) == pytest.approx(1, abs=0.02)
-    assert next_step(optimizer.state_dict()) > 1.5
+    with pytest.raises(TypeError, match="can't multiply sequence by non-int of type 'float'"):
+        next_step(optimizer.state_dict())
 
 
 def test_the_three_adams_differ_as_it_says():

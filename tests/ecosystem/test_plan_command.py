@@ -180,6 +180,7 @@ def test_other_kinds_of_model(run, config, counted):
         ("--memory 24GB", {"r": 8}, "no model_type"),
         ("--memory 24GB", {"model_type": "newer"}, "does not know the model_type 'newer'"),
         ("--memory 24GB", {**LLAMA, "hidden_size": "wide"}, "hidden_size"),
+        ("--memory 24GB", {**LLAMA, "max_position_embeddings": -5}, "max_position_embeddings is -5"),
         ("--memory 24GB", [LLAMA], "not a JSON object"),
         ("--memory 24GB", {**LLAMA, "architectures": 7}, "Cannot build"),
         ("--memory 24GB", {**LLAMA, "num_hidden_layers": 10**6}, "num_hidden_layers is over 256"),

@@ -10,7 +10,7 @@ import pytest
 
 from halfstep.integrations.saving.replacing import clean_up, replacing_files
 
-OTHERS = {"tokenizer.json": "kept", "model.fp16.safetensors": "kept", "checkpoint-1/model.safetensors": "kept"}
+OTHERS = dict.fromkeys(["tokenizer.json", "model.bin", "model.fp16.safetensors", "last/model.safetensors"], "kept")
 WHOLE = ["config.json", "model.safetensors"]
 SHARDED = ["config.json", "model.safetensors.index.json", *(f"model-0000{n}-of-00002.safetensors" for n in (1, 2))]
 PIPELINE = ["model_index.json", "unet/config.json", "unet/diffusion_pytorch_model.safetensors"]

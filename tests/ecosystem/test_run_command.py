@@ -49,13 +49,17 @@ def as_a_new_process(tmp_path, monkeypatch):
 
 @pytest.fixture
 def base(monkeypatch):
+    from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTuner
     from transformers import PreTrainedModel, Trainer
 
     from halfstep.integrations.hugging_face import launching
 
     monkeypatch.setattr(Trainer, "train", Trainer.train)
     monkeypatch.setattr(PreTrainedModel, "save_pretrained", PreTrainedModel.save_pretrained)
-    launching._widen_save_pretrained.cache_clear()
+    monkeypatch.setattr(PeftModel, "save_pretrained", PeftModel.save_pretrained)
+    monkeypatch.setattr(BaseTuner, "merge_and_unload", BaseTuner.merge_and_unload)
+    launching._keep_low_bits_in_own_saving.cache_clear()
     return tiny.load(tiny.save_language_model("base")).state_dict()
 
 
@@ -91,6 +95,7 @@ def test_the_version(capsys):
         ("groups=" + "[" * 10**5, "too long"),
         ("groups={*.bias: {lr: 1}}", "cannot read"),
         ("groups=[&a [1], *a]", "cannot read"),
+        ("moments=!!bool x", "cannot read"),
         ("seed=2024-13-45", "cannot read"),
         ("moments=" + "x" * 1500, "Unknown moments"),
     ],
@@ -118,6 +123,7 @@ def test_a_bad_setting_ends_in_one_line_before_the_program_starts(setting, messa
         (["-m", "missing"], "no module 'missing'"),
         (["-m", "missing.train"], "No module named 'missing'"),
         (["-m", "logging"], "no module 'logging' to run"),
+        (["-m", "math"], "no module 'math' to run"),
         (["-m", ".train"], "Cannot run the module"),
         (["empty.py"], "No transformers Trainer trained"),
         (["exits.py"], "No transformers Trainer trained"),
@@ -149,6 +155,21 @@ def test_a_script_trains_with_the_settings_and_its_own_save_has_every_bit(base, 
     saved = tiny.load("saved").lm_head.state_dict()
     assert_has_low_bits(saved)
     assert 0 < (saved["weight"] - base["lm_head.weight"]).abs().max() < 2e-4
+
+
+@pytest.mark.integration
+def test_a_programs_adapters_are_saved_and_merged_with_every_bit(base):
+    from safetensors.torch import load_file
+
+    adapted = "peft.get_peft_model(tiny.load('base'), peft.LoraConfig(r=2, target_modules=['lm_head']))"
+    ending = "trainer.model.save_pretrained('adapters')\ntrainer.model.merge_and_unload().save_pretrained('merged')\n"
+    Path("train.py").write_text("import peft" + PROGRAM.replace('tiny.load("base")', adapted) + ending)
+    command.main(["--set", "dtype=bf16", "train.py"])
+    adapters = load_file("adapters/adapter_model.safetensors")
+    down, up = (adapters[f"base_model.model.lm_head.lora_{letter}.weight"] for letter in "AB")
+    assert_has_low_bits({"down": down, "up": up})
+    merged = tiny.load("merged").lm_head.weight
+    torch.testing.assert_close(merged, base["lm_head.weight"] + 4 * up @ down, rtol=0, atol=1e-8)
 
 
 @pytest.mark.integration

@@ -173,6 +173,21 @@ def test_bf16_full_eval_changes_nothing_in_a_bf16_model(pretrained, tmp_path):
         trainer.evaluate()
 
 
+def test_full_eval_may_not_round_an_fp32_model(pretrained, tmp_path):
+    with pytest.raises(halfstep.ConfigError, match="bf16_full_eval"):
+        use(make_trainer(tiny.load(pretrained), tmp_path, bf16_full_eval=True))
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bf16", "save_full_precision": False}], ids=["fp32", "16 bits"])
+def test_a_failed_save_that_widens_nothing_leaves_the_earlier_model(options, pretrained, tmp_path, small_disk):
+    earlier = tiny.load(pretrained)
+    earlier.save_pretrained(tmp_path / "model", max_shard_size=5000)
+    trainer = use(make_trainer(tiny.load(pretrained), tmp_path, save_strategy="no"), **options)
+    with small_disk(), pytest.raises(Exception, match="File too large"):
+        trainer.save_model(tmp_path / "model")
+    tiny.assert_same_weights(tiny.load(tmp_path / "model").state_dict(), earlier.state_dict())
+
+
 def test_an_old_transformers_is_refused_by_its_version(tmp_path, monkeypatch):
     trainer = make_trainer(runs.Regression(), tmp_path)
     monkeypatch.setattr("halfstep.integrations.hugging_face.checks.transformers.__version__", "4.57.6")

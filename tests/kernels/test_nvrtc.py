@@ -103,7 +103,7 @@ def test_the_driver_is_called_in_its_context_with_the_arguments_it_takes(monkeyp
     monkeypatch.setattr(nvrtc, "bindings", lambda module: recorder if module == "driver" else bindings(module))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "no GPU")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=64))
+    monkeypatch.setattr(Driver, "current_stream", lambda driver: 64)
     driver, args = Driver(torch.device("cuda", 1)), abi.UpdateArgs(1, abi.Selection(*range(2, 7)), *range(7, 12))
     kernel = driver.load(next(itertools.islice(check.sample_programs(), 1, None))[1], "update")
     driver.launch(kernel, args, 7, 256)

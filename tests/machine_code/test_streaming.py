@@ -1,5 +1,6 @@
 """`stream_weights` trains as resident weights do, runs clean under the race check, and saves in every way."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -165,6 +166,32 @@ def test_a_pass_that_failed_or_only_inferred_leaves_no_trace(mishap):
             with pytest.raises(RuntimeError, match="cannot go on"):
                 model(batch(0))
             return
+        train(model, optimizer, range(2))
+        results.append(weights_of(model, optimizer))
+    assert_same(*results, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("failing", ["forward", "backward"])
+@pytest.mark.parametrize("then", ["step", "zero_grad", "load"])
+def test_the_model_is_in_order_right_after_a_failed_pass(failing, then):
+    def fail_in_backward(layer, inputs, output):
+        output.register_hook(out_of_memory)
+
+    results = []
+    for streamed in True, False:
+        model, optimizer = job(streamed, gradients="native")
+        if streamed and not hasattr(model, "reset_iter_state"):
+            pytest.skip("needs a newer FSDP2")
+        start = copy.deepcopy(model.state_dict())
+        model(batch(0)).backward()
+        hook = out_of_memory if failing == "forward" else fail_in_backward
+        with model.blocks[1].up.register_forward_hook(hook), contextlib.suppress(torch.OutOfMemoryError):
+            model(batch(1)).backward()
+        if then == "load":
+            model.load_state_dict(start)
+        elif then == "step" and failing == "forward":
+            optimizer.step()
+        model.zero_grad()
         train(model, optimizer, range(2))
         results.append(weights_of(model, optimizer))
     assert_same(*results, tolerance=1e-6)

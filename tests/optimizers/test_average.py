@@ -52,6 +52,32 @@ def test_the_decay_warms_up_with_each_parameters_own_count(storage, backend):
             assert error.abs().max() < {"fp32": 2e-6, "offset": 3e-4}[storage]
 
 
+@pytest.mark.parametrize("restart", ["reset_moments", "momentum"])
+def test_the_warm_up_goes_on_when_the_moments_start_again(restart, backend):
+    param = backend.param(noise((9, 131), 0), torch.float32)
+    optimizer = halfstep.SGD([param], lr=0.1, ema_decay=0.99, backend=backend.option)
+    for step in range(1, 7):
+        if step in (3, 5) and restart == "reset_moments":
+            optimizer.reset_moments()
+        elif step == 3:
+            optimizer.param_groups[0]["momentum"] = 0.9
+        before = optimizer.full_precision(param, averaged=True)
+        param.grad = noise((9, 131), step).to(param)
+        optimizer.step()
+        expected = torch.lerp(param.detach(), before, step / (9 + step) if step > 1 else 0)
+        torch.testing.assert_close(optimizer.full_precision(param, averaged=True), expected, rtol=0, atol=2e-6)
+
+
+def test_an_average_loads_with_the_groups_of_a_new_optimizer():
+    param = noise((9, 131), 0).requires_grad_()
+    old, new = (halfstep.SGD([param], lr=0.1, ema_decay=0.9, backend="portable") for _ in range(2))
+    for step in range(3):
+        param.grad = noise((9, 131), step)
+        old.step()
+    new.load_state_dict({"state": old.state_dict()["state"], "param_groups": new.state_dict()["param_groups"]})
+    assert torch.equal(new.full_precision(param, averaged=True), old.full_precision(param, averaged=True))
+
+
 def assert_close(optimizer, average, start):
     assert (values(optimizer, True) - average).norm() < 0.01 * (average - start).norm()
 

@@ -213,3 +213,62 @@ def test_state_that_a_user_moves_away_is_not_held():
     held = weakref.ref(state["low_bits"])
     state["low_bits"] = state["low_bits"].clone()
     assert held() is None and torch.equal(exact(model), learnt)
+
+
+def test_two_optimizers_that_take_turns_resume_exactly():
+    def job():
+        model = layer()
+        return model, *(BUILDERS["split16"](model.parameters(), 1e-5) for _ in range(2))
+
+    def take_turns(model, *optimizers):
+        return [train(model, optimizer) for optimizer in optimizers][-1]
+
+    unbroken, resumed = job(), job()
+    take_turns(*unbroken)
+    for new, old in zip(resumed, unbroken, strict=True):
+        new.load_state_dict(copy.deepcopy(old.state_dict()))
+    assert torch.equal(take_turns(*resumed), take_turns(*unbroken))
+
+
+def test_bits_that_are_learnt_after_freeing_are_kept():
+    model = layer(cast=True)
+    optimizer = BUILDERS["split16"](model.parameters(), 1e-5)
+    train(model, optimizer)
+    halfstep.free_low_bits(model)
+    learnt = train(model, optimizer)
+    del optimizer
+    assert torch.equal(exact(model), learnt)
+
+
+def test_the_next_optimizer_leaves_a_dropped_ones_state_dict_alone():
+    model = layer()
+    optimizer = BUILDERS["split16"](model.parameters(), 1e-5)
+    train(model, optimizer)
+    saved = optimizer.state_dict()["state"][0]["low_bits"]
+    expected = saved.clone()
+    del optimizer
+    train(model, BUILDERS["split16"](model.parameters(), 1e-5))
+    assert torch.equal(saved, expected)
+
+
+def test_saving_in_inference_mode_does_not_stop_the_training():
+    model = layer(cast=True)
+    optimizer = halfstep.AdamW(model.parameters(), lr=0, weights="split8", backend="portable")
+    optimizer.prepare()
+    with torch.inference_mode():
+        optimizer.state_dict()
+    assert not torch.equal(train(model, optimizer), model.weight.float())
+
+
+@pytest.mark.parametrize("gradients", ["int8", "release"])
+def test_an_optimizer_that_a_parameters_hook_refers_to_is_freed(gradients):
+    def job():
+        model = layer()
+        optimizer = halfstep.SGD(model.parameters(), gradients=gradients, backend="portable")
+        model.weight.register_hook(lambda grad: optimizer and None)
+        train(model, optimizer)
+        return weakref.ref(optimizer)
+
+    reference = job()
+    gc.collect()
+    assert reference() is None

@@ -58,7 +58,8 @@ def test_it_follows_float64_skips_and_resumes(name, gradients, backend, monkeypa
     start = average = flat(params)
     for seed in range(3):
         reference.step(step(optimizer, seed))
-        average = average.lerp(flat(reference.weights), 0.5)
+        decay = (seed + 1) / (seed + 10) if seed else 0  # it is still warming up
+        average = average.lerp(flat(reference.weights), 1 - decay)
     for averaged, expected in (False, flat(reference.weights)), (True, average):
         error = (flat(optimizer.full_precision(param, averaged) for param in params) - expected).abs().sum()
         assert error < (SETTINGS[gradients][1] + 1e-3 * averaged) * (expected - start).abs().sum()

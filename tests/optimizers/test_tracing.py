@@ -1,9 +1,12 @@
 """What happens round the tracer: its messages, its fallback, and what a change of a number costs."""
 
+import copy
 import functools
+import gc
 import inspect
 import math
 import re
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -26,6 +29,7 @@ UNTRACEABLE = [
     (lambda h, step, weight, grad, moments: grad if grad > 0 else weight, "use torch.where"),
     (lambda h, step, weight, grad, moments: grad * float(grad), "`float()`"),
     (lambda h, step, weight, grad, moments: grad * (step % 2), "`remainder`"),
+    (lambda h, step, weight, grad, moments: grad * (h.lr in {2, 3}), "a set or a dict"),
     (lambda h, step, weight, grad, moments: grad[0], "indexing"),
     (lambda h, step, weight, grad, moments: grad.to(torch.bfloat16), "`to(torch.bfloat16)`"),
     (lambda h, step, weight, grad, moments: OUTSIDE * grad, "a tensor that is not among"),
@@ -82,13 +86,70 @@ def test_more_coefficients_than_a_kernel_has_room_for_are_refused():
         source_of(rule)
 
 
-def test_changing_numbers_and_flags_compiles_nothing():
+def test_changing_numbers_and_flags_compiles_nothing(monkeypatch):
     optimizer = halfstep.SGD(params(), momentum=0.9, backend="fused")
     take_steps(optimizer, [1])
-    programs = sources.update_program.cache_info().misses
+    monkeypatch.setattr(sources, "source_of", None)  # which any new program would call
     optimizer.param_groups[0].update(lr=0.5, momentum=0.3, nesterov=True, maximize=True)
     take_steps(optimizer, [2])
-    assert sources.update_program.cache_info().misses == programs
+    assert optimizer.backend == "cpu" and optimizer.state[optimizer.param_groups[0]["params"][0]]["step"] == 2
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_rule_that_cannot_be_traced_sees_each_tensor_whole_and_in_its_shape(layout):
+    def centred(h, step, weight, grad, moments):
+        moments[0] = grad.mean(1, keepdim=True)
+        return grad - grad.mean() + moments[0]
+
+    weight = torch.zeros(300, 128, 3, 3).contiguous(memory_format=layout).requires_grad_()
+    grad = weight.grad = (noise(weight.shape, 1) + torch.arange(300.0).view(-1, 1, 1, 1)).contiguous(
+        memory_format=layout
+    )
+    WithRule([weight], halfstep.Rule((halfstep.Moment("mean"),), (), centred), backend="portable").step()
+    torch.testing.assert_close(weight.detach(), grad - grad.mean() + grad.mean(1, keepdim=True), atol=1e-3, rtol=0)
+
+
+def test_a_rule_may_change_its_rate_and_its_count_in_place(backend):
+    def halving(h, step, weight, grad, moments):
+        rate = h.lr
+        step += 1
+        rate /= step
+        return -rate * grad
+
+    weights = [backend.param(torch.zeros(size)) for size in (4, 4, 300_000)]
+    lr = torch.tensor(0.5, dtype=torch.float64)
+    optimizer = WithRule(weights, halfstep.Rule((), (), halving), backend=backend.option)
+    optimizer.param_groups[0]["lr"] = lr
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    assert torch.cat(weights).unique().tolist() == [-0.25] and lr == 0.5
+
+
+@pytest.mark.parametrize("backend", ["portable", "fused"])
+def test_an_optimizer_whose_method_is_its_rule_can_be_copied_and_freed(backend):
+    class Own(halfstep.FusedOptimizer):
+        def __init__(self, weights):
+            self.own_rule = halfstep.Rule((halfstep.Moment("sum"),), (), self.delta)
+            super().__init__(weights, {"lr": 0.1}, backend=backend)
+
+        def delta(self, h, step, weight, grad, moments):
+            moments[0] = moments[0] + grad
+            return -self.rate(h) * moments[0]
+
+        def rate(self, h):
+            return math.sqrt(h.lr)
+
+        def rule(self, group):
+            return self.own_rule
+
+    optimizer = Own(params())
+    take_steps(optimizer, [1])
+    assert snapshot(copy.deepcopy(optimizer)) == snapshot(optimizer)
+    weight = weakref.ref(optimizer.param_groups[0]["params"][0])
+    del optimizer
+    gc.collect()
+    assert weight() is None
 
 
 def test_a_rule_that_works_in_place_leaves_the_gradient_and_a_skipped_step_alone():

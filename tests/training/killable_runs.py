@@ -13,6 +13,7 @@ def train_in_child(arguments, cache, file_size_limit=None):
     os.environ["HALFSTEP_CACHE"] = str(cache)
     torch.set_num_threads(1)
     if file_size_limit is not None:
+        sys.dont_write_bytecode = True  # an import would leave a truncated cache behind
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (file_size_limit, file_size_limit))
     sys.exit(run_main(arguments))

@@ -6,7 +6,7 @@ from trainer_runs import DOCS, block
 
 def test_the_tables_of_keys_are_current():
     page = runpy.run_path(str(DOCS / "update_keys.py"))["updated_page"]()
-    assert page == (DOCS / "configuration.md").read_text(encoding="utf-8"), "Run: python docs/update_keys.py"
+    assert page == (DOCS / "keys.md").read_text(encoding="utf-8"), "Run: python docs/update_keys.py"
     assert "| `task.dim` | `128` | The model's width. At most 65,536 |" in page
 
 

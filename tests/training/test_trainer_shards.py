@@ -70,7 +70,8 @@ def test_torch_reads_the_shards_and_finetuning_and_export_take_their_low_bits(tr
 def test_export_gives_a_tied_weight_its_low_bits_under_every_name(tmp_path, recorded):
     exact = torch.rand(3, 2)
     model = {"table": exact.bfloat16(), "head": exact.bfloat16(), "frozen": torch.ones(3, 2).bfloat16()}
-    sections = {**dict.fromkeys(store._SECTIONS), "model": model, "full_precision": {"table": exact}}
+    sections = {name: [] if name == "other_ranks" else {} for name in store._SECTIONS}
+    sections |= {"model": model, "full_precision": {"table": exact}}
     write_checkpoint(tmp_path / "saved.pt", {**sections, **recorded})
     weights = export.weights_of(store.Checkpoint(tmp_path / "saved.pt"))
     torch.testing.assert_close(weights, {"table": exact, "head": exact, "frozen": torch.ones(3, 2)}, rtol=0, atol=0)

@@ -21,7 +21,7 @@ first backward pass. cuda:0 is an sm_90 and cuda:1 an sm_80; VIRTUAL_GPUS=80 or 
 
 An access that is not ordered after a conflicting one on another stream raises a RuntimeError that begins with "Race".
 A misaligned access, one outside its allocation, or an address of another device raises KernelFault. An instruction
-that opcodes.py lacks raises UnknownInstruction. docs/testing.md says what the virtual GPU can and cannot show.
+that opcodes.py lacks raises UnknownInstruction. docs/contributing/testing.md says what it can and cannot show.
 
 It needs Linux, g++, a build of torch without CUDA, and the extra `virtual-gpu`. The first start compiles for a minute.
 """

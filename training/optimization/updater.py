@@ -16,6 +16,7 @@ from halfstep.errors import ConfigError
 from halfstep.integrations.accumulation import GradientSums, plan_accumulation
 from halfstep.ops.tensors.sharding import local_part
 from halfstep.optimizers import OPTIMIZERS, FusedOptimizer, Muon, build_optimizer
+from halfstep.optimizers.gradients.placeholder import Placeholder
 from halfstep.optimizers.muon import MuonConfig
 from halfstep.scalers import build_scaler
 from halfstep.training.optimization.adapters import FusedAdapter, MastersAdapter, OptimizerAdapter, PlainAdapter
@@ -137,6 +138,7 @@ class Updater:
     def underflow_share(self) -> Tensor | None:
         """The share of this rank's scaled gradient values below fp16's normal range, zeros included."""
         grads = [local_part(param.grad) for param in self.params.values() if param.grad is not None]
+        grads = [grad for grad in grads if not isinstance(grad, Placeholder)]
         counts = [(grad.abs() < torch.finfo(torch.float16).tiny).sum() for grad in grads]
         return torch.stack(counts).sum() / max(sum(map(torch.numel, grads)), 1) if grads else None
 

@@ -58,7 +58,7 @@ class BMUFConfig(Config):
     average_sync: bool = key(False, "Also averages the optimizer's moments at each merge")
 
 
-#: The values of `optimizer.gradients` under which `.grad` is None after the backward pass.
+#: The values of `optimizer.gradients` under which `.grad` holds no gradient after the backward pass.
 FREES_GRAD = ("int8", "release")
 
 STRATEGIES: Registry[Config] = Registry("comm", Config)

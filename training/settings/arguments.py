@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Collection
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from halfstep.errors import ConfigError
@@ -54,8 +55,8 @@ def check_ranges_of_sweep(arguments: list[str]) -> None:
     if any(argument.startswith("hydra/sweeper=") for argument in arguments):
         return
     for override in filter(None, map(_parse, arguments)):
-        sweep = override.value()
-        if isinstance(sweep, RangeSweep) and (not sweep.step or (sweep.stop - sweep.start) / sweep.step > _MOST_JOBS):
+        sweep: Any = override.value()
+        if override.is_range_sweep() and (not sweep.step or (sweep.stop - sweep.start) / sweep.step > _MOST_JOBS):
             raise ConfigError(f"{override.input_line} has more than {_MOST_JOBS:,} values.")
 
 
