@@ -24,24 +24,26 @@ plugins:
 nav:
   - Start:
       - index.md
-      - tutorial.md
       - installing.md
+      - tutorial.md
+      - troubleshooting.md
   - Choose:
-      - precision.md
       - memory.md
       - offloading.md
+      - precision.md
       - convergence.md
       - optimizers.md
       - muon.md
       - averaging.md
       - performance.md
   - Use:
-      - whole-models.md
       - saving.md
-      - loss-scaling.md
-      - distributed.md
       - hugging-face.md
       - frameworks.md
+      - distributed.md
+      - loss-scaling.md
+      - master-weights.md
+      - tpu.md
       - migration.md
       - extending.md
   - The trainer:
@@ -50,9 +52,9 @@ nav:
       - tasks.md
       - checkpoints.md
       - sweeps.md
-      - report.md
-  - Reference:
-      - api.md
-      - architecture.md
-      - contributing.md
-      - testing.md
+      - keys.md
+  - api.md
+  - For contributors:
+      - contributing/index.md
+      - contributing/architecture.md
+      - contributing/testing.md

@@ -1,4 +1,4 @@
-"""Rewrites the tables of keys in configuration.md from the config dataclasses: `python docs/update_keys.py`."""
+"""Rewrites the tables of keys in keys.md from the config dataclasses: `python docs/update_keys.py`."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -8,16 +8,16 @@ from typing import Any
 import halfstep.conf  # noqa: F401  (registers the built-in options)
 from halfstep.training.settings.dotted import REGISTRIES, plain_sections
 
-PAGE = Path(__file__).with_name("configuration.md")
+PAGE = Path(__file__).with_name("keys.md")
 MARKER = "<!-- docs/update_keys.py writes everything below. -->\n"
 
 # The trainer's own keys carry their meanings. These belong to classes that are also used without it.
 # Each is under its section, or under the name of the one option for which it holds.
 MEANINGS = {
-    "optimizer.moments": "How the moments are stored. See [Choosing a precision](precision.md)",
-    "optimizer.weights": "How a 16-bit weight's low bits are kept. See [Choosing a precision](precision.md)",
+    "optimizer.moments": "How the [moments](precision.md#moments) are stored",
+    "optimizer.weights": "How a 16-bit weight's [low bits](precision.md#weights) are kept",
     "optimizer.gradients": "`native`, `fp32`, `int8` or `release`. Null is [automatic](recipes.md#larger-batches)",
-    "optimizer.ema_decay": "Keeps a [moving average](recipes.md#a-moving-average-of-the-weights) of the weights",
+    "optimizer.ema_decay": "Keeps a [moving average](averaging.md) of the weights, and validates it too",
     "optimizer.ema_storage": "`fp32`, or `offset` in two bytes",
     "optimizer.ema_warmup": "Starts that average with a [lower decay](averaging.md), so that it follows a short run",
     "optimizer.second_moment": "`full`, or `factored` into rows and columns. The Adams can be factored",
@@ -86,11 +86,11 @@ Fields = dict[str, dict[str, dataclasses.Field[Any]]]  # by key, and then by opt
 def updated_page() -> str:
     lines = []
     for section, schema in plain_sections().items():
-        lines += ["", f"### {section}", "", *table(section, fields_of({"": schema}), [""])]
+        lines += ["", f"## {section}", "", *table(section, fields_of({"": schema}), [""])]
     for registry in REGISTRIES:
         built_in = [name for name in registry.names() if registry[name].built_in]
         choices = ", ".join(f"`{name}`" for name in built_in)
-        lines += ["", f"### {registry.group}", "", f"`{registry.group}=` takes {choices}."]
+        lines += ["", f"## {registry.group}", "", f"`{registry.group}=` takes {choices}."]
         fields = fields_of({name: registry[name].dataclass for name in built_in})
         if registry.group == "optimizer":
             lines += optimizer_tables(fields, built_in)
@@ -113,7 +113,7 @@ def optimizer_tables(fields: Fields, names: list[str]) -> Iterator[str]:
         shared = [key for key, by_option in fields.items() if by_option.keys() >= set(members)]
         own = {key: {name: fields[key].pop(name) for name in members} for key in shared}
         if own:
-            yield from ("", f"#### {title}", "", *table("optimizer", own, members))
+            yield from ("", f"### {title}", "", *table("optimizer", own, members))
 
 
 def table(section: str, fields: Fields, options: list[str]) -> Iterator[str]:
