@@ -1,5 +1,7 @@
 """Offloaded state that the third release saved on a GPU opens whole, stays on the host and goes on."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from released import archives
@@ -21,6 +23,10 @@ def test_offloaded_state_goes_on(layout, virtual_gpus, tmp_path_factory, monkeyp
         optimizer.param_groups[0]["params"][0].data.copy_(state.pop("weight"))
         optimizer.load_state_dict(state)
     assert torch.equal(train_offloaded(optimizer, ()), expected["saved"])
+    # That release had no floor under a factored moment, and some of these rows are quiet enough to reach it.
+    rule = optimizer.rule(optimizer.param_groups[0])
+    unfloored = replace(rule, factoring=replace(rule.factoring, floored=False))
+    monkeypatch.setattr(optimizer, "rule", lambda group: unfloored)
     error = (train_offloaded(optimizer, second.AFTER) - expected["later"]).abs().sum()
     assert error < 0.03 * (expected["later"] - expected["saved"]).abs().sum()
     assert all(entry["exp_avg"].is_pinned() for entry in optimizer.state.values())
