@@ -14,6 +14,7 @@ import argparse
 import copy
 import functools
 import io
+import mmap
 import statistics
 import subprocess
 import sys
@@ -28,6 +29,7 @@ from torch import nn
 from workloads import Shapes, gpt2_shapes, parameters, resnet50_shapes
 
 import halfstep
+from halfstep.ops.tensors.memory import return_freed_memory
 
 CPU = torch.device("cpu")
 MODELS = {
@@ -61,7 +63,9 @@ class Job:
         self._optimizer.step()
 
     def clone(self) -> Call:
-        return lambda: [param.detach().clone() for param in self._wide]
+        """Into new pages. Those that malloc recycles make it up to four times as fast, depending on earlier calls."""
+        pages = [torch.frombuffer(mmap.mmap(-1, p.nbytes, mmap.MAP_PRIVATE), dtype=p.dtype) for p in self._wide]
+        return lambda: [new.copy_(param.detach().flatten()) for new, param in zip(pages, self._wide, strict=True)]
 
     def step(self) -> Call:
         self._optimizer.step()  # which takes the low bits back from any other optimizer
@@ -132,6 +136,7 @@ CALLS = [name for name in vars(Job) if not name.startswith("_") and name != "clo
 
 def seconds(prepare: Callable[[], Call], clock: Callable[[], float]) -> float:
     call = prepare()
+    return_freed_memory()  # so that this call, too, gets new pages
     start = clock()
     result = call()  # it is freed after the clock has stopped
     elapsed = clock() - start
@@ -198,7 +203,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--calls", nargs="+", choices=CALLS, default=CALLS)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
     options = parser.parse_args()
     parts[options.part](options)

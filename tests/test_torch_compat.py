@@ -181,3 +181,19 @@ def test_the_first_fsdp_and_zero_are_recognised(mesh):
     assert compat.zero_owner(zero.optim, model.bias) is None and not compat.is_flat_shard(model.bias)
     wrapped = FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("cpu"), use_orig_params=True)
     assert all(map(compat.is_flat_shard, wrapped.parameters()))
+
+
+def test_a_hook_and_what_it_calls_are_not_compiled_with_the_code_that_runs_backward():
+    def note_compiling(grad):
+        seen.append(torch.compiler.is_compiling())
+        return grad + 1
+
+    @compat.never_compiled_hook
+    def hook(param):
+        note_compiling(param.grad)
+
+    seen = []
+    param = torch.ones(2, requires_grad=True)
+    param.register_post_accumulate_grad_hook(hook)
+    torch.compile(lambda: (2 * param).sum().backward(), backend="eager")()
+    assert seen == [False]

@@ -91,8 +91,12 @@ class ScaledMoment(MomentFormat):
     smallest_root: ClassVar[float] = 1.0  # in units of the scale
 
     def decode(self, stored: Tensor, scales: Tensor) -> Tensor:
-        value = _by_block(torch.mul, self._expand(stored.float()), scales)
-        return value * value if self.squared else value
+        value = self.decode_root(stored, scales)
+        return value.mul_(value) if self.squared else value
+
+    def decode_root(self, stored: Tensor, scales: Tensor) -> Tensor:
+        """The same, but a squared moment is returned as its root."""
+        return _by_block(torch.mul, self._expand(stored.float()), scales)
 
     def encode(self, value: Tensor, dither: Tensor | None = None) -> tuple[Tensor, Tensor]:
         value = value.sqrt() if self.squared else value
@@ -178,8 +182,8 @@ class _InNibbles(ScaledMoment):
     def stored_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return nibbles.packed_shape(shape)
 
-    def decode(self, stored: Tensor, scales: Tensor) -> Tensor:
-        return super().decode(nibbles.unpack(stored, signed=not self.squared), scales)
+    def decode_root(self, stored: Tensor, scales: Tensor) -> Tensor:
+        return super().decode_root(nibbles.unpack(stored, signed=not self.squared), scales)
 
     def _pack(self, codes: Tensor) -> Tensor:
         return nibbles.pack(codes)
@@ -207,10 +211,10 @@ class RelativeMoment(ScaledMoment):
 
         A ratio to a root below the least that can be stored would be read back too large, and could grow for ever.
         """
-        divisor = root
-        if isinstance(self.divisor, ScaledMoment):
-            divisor = self.divisor.raised_to_storable(root.reshape(rows_of(root.shape))).reshape(root.shape)
-        return torch.where(root > 0, value / divisor, 0)
+        if not isinstance(self.divisor, ScaledMoment):
+            return torch.where(root > 0, value / root, 0)
+        divisor = self.divisor.raised_to_storable(root.reshape(rows_of(root.shape))).reshape(root.shape)
+        return (value / divisor).mul_(root.sign())  # several times as fast as `where`
 
     def limited(self, value: Tensor, root: Tensor, betas: tuple[float, float], step: Tensor) -> Tensor:
         """Keeps a running mean near the `root` of the running mean of its squares. They decay by `betas`.

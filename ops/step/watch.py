@@ -14,7 +14,7 @@ from torch import Tensor
 from halfstep.ops.step.slot import Slot
 from halfstep.ops.tensors.fingerprint import Fingerprint
 from halfstep.ops.tensors.layout import addresses_of, is_addressable
-from halfstep.ops.tensors.sharding import local_parts
+from halfstep.ops.tensors.sharding import is_sharded, local_parts
 
 
 class Watch:
@@ -26,6 +26,7 @@ class Watch:
         keys = [slot.state_keys() for slot in slots]
         self._keys = [key for own in keys for key in own]
         self._owners = [number for number, own in enumerate(keys) for _ in own]
+        self._any_sharded = any(map(is_sharded, self._params))
         tensors = self._tensors()
         self._check = Fingerprint([*sources, *tensors]).check
         self._addressable = list(map(is_addressable, tensors))
@@ -38,4 +39,5 @@ class Watch:
     def _tensors(self) -> list[Tensor]:
         states = [lookup() or {} for lookup in self._lookups]
         # `dict.get` does not wait for the copies of offloaded state.
-        return local_parts([*self._params, *map(dict.get, map(states.__getitem__, self._owners), self._keys)])
+        tensors = [*self._params, *map(dict.get, map(states.__getitem__, self._owners), self._keys)]
+        return local_parts(tensors) if self._any_sharded else tensors

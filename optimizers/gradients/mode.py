@@ -27,7 +27,7 @@ from halfstep.optimizers.gradients.streams import Streams
 from halfstep.optimizers.gradients.worker import Worker
 from halfstep.optimizers.state import low_bits
 from halfstep.optimizers.state.store import StateStore
-from halfstep.torch_compat import accumulation_hooks, never_compiled
+from halfstep.torch_compat import accumulation_hooks, never_compiled_hook
 
 
 class GradientMode:
@@ -193,7 +193,7 @@ def gradient_dtype(param: Tensor) -> torch.dtype:
     return torch.float32 if is_widened else getattr(param, "grad_dtype", None) or param.dtype
 
 
-@never_compiled
+@never_compiled_hook
 def _after_accumulation(reference: weakref.ref[GradientMode], param: Tensor) -> None:
     if (mode := reference()) is not None:
         mode.take(param)

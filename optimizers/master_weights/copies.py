@@ -16,6 +16,7 @@ from halfstep.errors import ConfigError
 from halfstep.ops.formats.weights import CopiedWeight
 from halfstep.ops.tensors.sharding import is_sharded, local_part
 from halfstep.optimizers.state import low_bits
+from halfstep.optimizers.state.allocate import row_slices
 from halfstep.optimizers.state.entry import Entry
 
 NARROW = (torch.float16, torch.bfloat16)
@@ -143,6 +144,17 @@ def current_value(param: Tensor, piece: Tensor, out: Tensor | None = None) -> Te
         value = CopiedWeight(param.dtype).decode(param, piece)
         return value if out is None else out.copy_(value)
     return torch.where(piece.to(param.dtype) == param, piece, param, out=out)
+
+
+def follow_edits(param: Tensor, piece: Tensor) -> None:
+    """Gives the master its `current_value`, for plain tensors."""
+    if not param.is_cpu:
+        current_value(param, piece, out=piece)
+        return
+    # Here asking costs no wait, and a few rows at a time stay in the cache.
+    for rows in row_slices(param):
+        if not torch.equal(piece[rows].to(param.dtype), param[rows]):
+            current_value(param[rows], piece[rows], out=piece[rows])
 
 
 def _split(flat: Tensor, params: list[Tensor]) -> list[Tensor]:

@@ -30,6 +30,7 @@ from halfstep.optimizers.master_weights.copies import (
     Master,
     copied_pieces,
     current_value,
+    follow_edits,
     make_masters,
     updated_masters,
 )
@@ -316,8 +317,7 @@ class MasterWeights(Optimizer):
     def _follow_edits(self, masters: list[Master]) -> None:
         for param, piece in copied_pieces(masters):
             self._master_of[param].take_low_bits(param)
-            weight, master = local_part(param), local_part(piece)
-            current_value(weight, master, out=master)
+            follow_edits(local_part(param), local_part(piece))
 
     def _fill_gradients(self, masters: list[Master], factor: Tensor) -> None:
         sources, destinations = [], []

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.formats.factored import FactoredMoment, floor_roots, relative_columns, stored_divisor
-from halfstep.ops.formats.moments import MomentFormat, RelativeMoment
+from halfstep.ops.formats.moments import MomentFormat, RelativeMoment, ScaledMoment
 from halfstep.ops.formats.storage import Storage
 from halfstep.ops.step.ranks import sum_over_shards
 from halfstep.ops.tensors import memory
@@ -25,7 +25,7 @@ def read_moment(state: State, form: MomentFormat, param: Tensor) -> Tensor:
     shape: Any = stored.shape
     if form.bits < 8 or isinstance(form, FactoredMoment):  # which have the parameter's rows, but not its shape
         shape = (len(stored), *param.shape[1:]) if param.dim() > 1 else param.shape
-    value = memory.zeros(shape, full_dtype(stored), stored.device)
+    value = memory.empty(shape, full_dtype(stored), stored.device)
     for rows in row_slices(value):
         value[rows] = _decoded(state, form, rows, value[rows])
     return value
@@ -58,20 +58,23 @@ def overwrite_moments(state: State, storage: Storage, values: State, param: Tens
                 _write_rows(state, form, values, rows)
 
 
-def _decoded(state: State, form: MomentFormat, rows: Any, like: Tensor) -> Tensor:
-    """The values of these rows, with the shape, dtype and device of `like`."""
+def _decoded(state: State, form: MomentFormat, rows: Any, like: Tensor, root: bool = False) -> Tensor:
+    """The values of these rows, or their roots, with the shape, dtype and device of `like`."""
     value, *others = _parts(state, form, rows, like)
     if isinstance(form, FactoredMoment):
         value = value.to(like).unsqueeze(-1) * relative_columns(others[0].to(like)).unsqueeze(-2)
-    elif form.scaled:
-        value = form.decode(value.reshape(rows_of(value.shape)), *others)[:, : rows_of(like.shape)[1]]
+    if isinstance(form, ScaledMoment):
+        decode = form.decode_root if root else form.decode
+        value = decode(value.reshape(rows_of(value.shape)), *others)[:, : rows_of(like.shape)[1]]
+    elif root:
+        value = value.to(like).sqrt()
     if isinstance(form, RelativeMoment):
-        roots = _decoded(state, form.divisor, rows, like).sqrt().reshape_as(value)
+        roots = _decoded(state, form.divisor, rows, like, root=True).reshape_as(value)
         if isinstance(form.divisor, FactoredMoment):
             row_means, column_means = _parts(state, form.divisor, rows, like)
             floors = floor_roots(row_means.unsqueeze(-1), column_means.unsqueeze(-2))
             roots = stored_divisor(roots, floors.reshape_as(value), *others)
-        value = value * roots
+        value = value.mul_(roots)
     return value.to(like).reshape_as(like)
 
 

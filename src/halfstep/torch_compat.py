@@ -41,6 +41,15 @@ def never_compiled(function: Function) -> Function:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
+def never_compiled_hook(function: Function) -> Function:
+    """The same without a wrapper, which would cost a hook on every parameter more than its own work does."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))  # its callees too
+    vars(function)["_torchdynamo_disable"] = True  # for compiled autograd, which would trace into it
+    return function
+
+
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
     """torch.compile's check that later tensors are of the same kind, or None if it no longer works that way."""
     try:

@@ -26,10 +26,10 @@ def values(optimizer, averaged=False):
     return torch.cat([optimizer.full_precision(p, averaged).cpu().double().flatten() for p in params_of(optimizer)])
 
 
-def follow(optimizer, seeds, decay, average):
+def follow(optimizer, seeds, decay, average, earlier_steps=0):
     for seed in seeds:
         take_steps(optimizer, [seed])
-        count = int(optimizer.state[params_of(optimizer)[0]]["step"])
+        count = earlier_steps + int(optimizer.state[params_of(optimizer)[0]]["step"])
         warming = torch.as_tensor(decay).clamp(max=count / (9 + count) if count > 1 else 0)
         average = warming * average + (1 - warming) * values(optimizer)
     return average
@@ -153,7 +153,7 @@ def test_an_average_that_is_switched_on_later_starts_from_the_weights(how, backe
     average = follow(optimizer, [3, 4], 0.7, start)
     optimizer.param_groups[0]["ema_decay"] = 0.2  # as a warm-up of the decay would
     optimizer.reset_moments()
-    assert_close(optimizer, follow(optimizer, [5], 0.2, average), start)
+    assert_close(optimizer, follow(optimizer, [5], 0.2, average, earlier_steps=4), start)
     optimizer.param_groups[0]["ema_decay"] = None
     take_steps(optimizer, [6])
     assert not any("ema_offset" in state for state in optimizer.state.values())

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import halfstep
+from halfstep.optimizers.state import low_bits
 from reference import noise
 
 BUILDERS = {
@@ -197,8 +198,8 @@ def test_they_can_be_freed_and_are_not_pickled():
     model = layer()
     optimizer = halfstep.AdamW(model.parameters())
     train(model, optimizer)
-    held = weakref.ref(optimizer.state[model.weight]["low_bits"])
     del optimizer
+    held = weakref.ref(low_bits.record_of(model.weight).kept["low_bits"])
     torch.save(list(model.parameters()), file := io.BytesIO())
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()))[0], model.weight)
     assert held() is not None and torch.equal(exact(copy.deepcopy(model)), model.weight.float())
