@@ -17,11 +17,11 @@ constexpr bool kAllAre<T, 0> = true;
 
 HS_INLINE bool lanes_alternate() { return kLanes == 8 && kAllAre<bf16> && !kFactored; }
 
-// With a narrow moment and its root, a whole block of AVX2 unrolled is too much for the cache of decoded
-// instructions, which two hardware threads share. AVX-512 has half as many, and the registers to hold the
-// block.
-constexpr bool kShortBody = kLanes == 16 || kFactored || (kBits<Moment0::Stored> % 32 == 0 && !kPackedWeight);
-constexpr int kUnrolledGroups = kLanes < 8 ? 2 : kShortBody ? kVectors / kGroup : 1;
+// With a narrow moment and its root, a whole block unrolled is too much for the cache of decoded
+// instructions, which two hardware threads share. Under AVX-512, only the factored moment gains from it.
+constexpr bool kShortBody = kFactored || (kBits<Moment0::Stored> % 32 == 0 && !kPackedWeight);
+constexpr bool kUnrollsWholly = kGroup == 1 ? kLanes == 16 && kFactored : kShortBody;
+constexpr int kUnrolledGroups = kUnrollsWholly ? kVectors / kGroup : kGroup == 1 ? 2 : 1;
 
 // Calls body(its group, its number in the group, its number in the block) for each vector.
 template <class Body>

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
@@ -15,6 +15,7 @@ from halfstep.ops.step.ranks import shard_sum_for
 from halfstep.ops.step.result import StepResult, Total
 from halfstep.ops.step.slot import Slot
 from halfstep.ops.step.watch import Watch
+from halfstep.ops.tensors.fingerprint import Fingerprint
 from halfstep.ops.tensors.sharding import is_sharded, local_part
 
 # Enough for the buckets of a backward pass. Where the set changes at every step, the cache starts again.
@@ -32,6 +33,8 @@ class Plan:
         self.any_sharded = False
         self._apart = apart
         self._watches: dict[int, Watch] = {}
+        self._source_checks: dict[int, Callable[[Tensor], bool]] = {}
+        self._whole: Watch | None = None  # of all slots, for a step whose set of gradients is new
         self._numbers: dict[Any, int] = {}
         self._selections: dict[tuple[int, ...], Selection] = {}
 
@@ -50,10 +53,12 @@ class Plan:
         traits = slot.backend, slot.rule, (slot.storage, slot.then and slot.then.storage)
         slot.kind = tuple(self._numbers.setdefault(trait, len(self._numbers)) for trait in traits)
         self.slots[slot.index] = slot
-        self._watches[slot.index] = Watch([slot], [source])
+        self._watches[slot.index] = Watch([slot])
+        self._source_checks[slot.index] = Fingerprint([source]).check
         self.any_sharded |= is_sharded(slot.param)
 
     def unbind(self, index: int) -> None:
+        self._whole = None
         if self.slots.pop(index, None) is not None:
             self._selections.clear()
 
@@ -62,14 +67,24 @@ class Plan:
         known = self._selections.get(tuple(sources))
         if known and known.watch and known.watch.is_current(sources.values()):
             return []
+        all_current = 4 * len(sources) > len(self.slots) and self._is_all_current()
         stale = [
             index
             for index, source in sources.items()
-            if not (index in self.slots and self._watches[index].is_current([source]))
+            if not (
+                index in self.slots
+                and self._source_checks[index](source)
+                and (all_current or self._watches[index].is_current())
+            )
         ]
         if known and not stale:  # one check of them all is quicker, but worth making only if they come again
             known.watch = Watch([self.slots[index] for index in sources], sources.values())
         return stale
+
+    def _is_all_current(self) -> bool:
+        if self._whole is None and self.slots and all(self._watches[index].is_current() for index in self.slots):
+            self._whole = Watch(list(self.slots.values()))
+        return self._whole is not None and self._whole.is_current()
 
     def select(self, indices: Iterable[int]) -> Selection:
         key = tuple(indices)
@@ -96,6 +111,7 @@ class Selection:
         by_backend = groupby(kinds, lambda kind: kind[0].backend)
         self.launches = [backend.launch_for(list(own)) for backend, own in by_backend]
         self.factored = {slot.index: slot.param for kind in kinds if kind[0].storage.factored for slot in kind}
+        self.with_low_bits = [s.param for kind in kinds if (kind[0].then or kind[0]).storage.weight.key for s in kind]
         self.two_stage = sorted((slot for kind in kinds if kind[0].then for slot in kind), key=attrgetter("index"))
         self.any_portable = any(kind[0].backend.name == "portable" for kind in kinds)
         self.any_layerwise = any(kind[0].rule.layerwise for kind in kinds)

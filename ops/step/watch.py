@@ -20,7 +20,7 @@ from halfstep.ops.tensors.sharding import is_sharded, local_parts
 class Watch:
     """Knows each tensor's dtype, shape and strides, and the address of each but the gradients. It holds none."""
 
-    def __init__(self, slots: Sequence[Slot], sources: Iterable[Tensor]) -> None:
+    def __init__(self, slots: Sequence[Slot], sources: Iterable[Tensor] = ()) -> None:
         self._params = [slot.param for slot in slots]
         self._lookups = [slot.state for slot in slots]
         keys = [slot.state_keys() for slot in slots]
@@ -32,7 +32,7 @@ class Watch:
         self._addressable = list(map(is_addressable, tensors))
         self._addresses = addresses_of(compress(tensors, self._addressable))
 
-    def is_current(self, sources: Iterable[Tensor]) -> bool:
+    def is_current(self, sources: Iterable[Tensor] = ()) -> bool:
         tensors = self._tensors()
         return self._check(*sources, *tensors) and self._addresses == addresses_of(compress(tensors, self._addressable))
 

@@ -164,7 +164,7 @@ class GradientMode:
         finally:
             step.sources = {}
             torch.autograd.graph.increment_version(selection.params)  # the kernels write behind autograd's back
-            low_bits.note_update(selection.params)
+            low_bits.note_update(selection.with_low_bits)
 
     def _decide_without_gradients(self, step: Step) -> None:
         device = self.store.device

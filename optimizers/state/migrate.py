@@ -72,10 +72,11 @@ def make_codes_relative(state: State, param: Tensor, recipe: Any, group: Group) 
 
 def restored_average(entry: Mapping[str, Any], saved_group: Group) -> Any:
     """A saved entry with its average under the key, and in the dtype, of its format."""
-    record = str(saved_group.get("state_formats"))
+    if not isinstance(stored := entry.get(KEY), Tensor):
+        return entry
     has_only_offsets = saved_group.get("format_version", VERSION) < 1.2
-    is_offset = f"{KEY}=float32" not in record and (has_only_offsets or f"{KEY}=float16" in record)
-    if not (is_offset and isinstance(stored := entry.get(KEY), Tensor)):
+    recorded = next((signature for signature in saved_group.get("state_formats") or () if KEY in signature), "")
+    if not (has_only_offsets or f"{KEY}=float16" in recorded) or f"{KEY}=float32" in recorded:
         return entry
     if stored.dtype == torch.float32:  # a distributed checkpoint has cast it to the dtype of the loader's own
         return {**entry, KEY: stored.half()}
