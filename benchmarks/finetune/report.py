@@ -42,7 +42,9 @@ def draw(rows: list[Row], path: Path) -> None:
     memory, loss = figure.subplots(1, 2, sharey=True)
     names = [f"halfstep {row.setting}" if row.ours else row.setting for row in rows]
     colours = ["tab:blue" if row.ours else "0.6" for row in rows]
-    memory.bar_label(memory.barh(names, [row.bytes for row in rows], color=colours), fmt="%.1f", padding=3)
+    memory.bar_label(
+        memory.barh(names, [round(2 * row.bytes) / 2 for row in rows], color=colours), fmt="%.2g", padding=3
+    )
     memory.set(xlabel="Bytes per parameter", xticks=[], xmargin=0.15)
     memory.invert_yaxis()
     bars = loss.barh(names, [statistics.fmean(row.gaps) for row in rows], color=colours)
