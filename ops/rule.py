@@ -120,6 +120,8 @@ class Rule:
     def __post_init__(self) -> None:
         object.__setattr__(self, "moments", tuple(self.moments))
         object.__setattr__(self, "hyperparameters", tuple(name for name in self.hyperparameters if name != "lr"))
+        if "betas" in self.hyperparameters:
+            raise ConfigError("A rule's hyperparameters are single numbers. For `betas`, list 'beta1' and 'beta2'.")
         if len(self.moments) > MAX_MOMENTS:
             raise ConfigError(f"A rule may keep at most {MAX_MOMENTS} moments, not {len(self.moments)}.")
         squared = [moment.name for moment in self.moments if moment.squared]

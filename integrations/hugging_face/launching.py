@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from tqdm import tqdm
 from transformers import PreTrainedModel, TrainerCallback
 
 from halfstep.errors import ConfigError
@@ -20,7 +19,6 @@ from halfstep.integrations.full_precision import weight_reader
 from halfstep.integrations.hugging_face import use_halfstep
 from halfstep.integrations.hugging_face.stepping import FusedStep, training
 from halfstep.integrations.saving.pretrained import ready_to_save
-from halfstep.integrations.wrappers import unwrap_optimizer
 from halfstep.ops.tensors.sharding import is_sharded
 from halfstep.optimizers.state import low_bits
 
@@ -50,21 +48,12 @@ class _Watch(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         self._on_training()
         _cast_and_trained.difference_update(self._trainer.model.modules())  # checkpoints keep their 16 bits
-        if state.is_world_process_zero:
-            tqdm.write(f"halfstep-run: {_describe(self._trainer)}", file=sys.stderr)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         setup = self._trainer.halfstep_setup
         if setup.dtype is not None and setup.save_full_precision:
             _cast_and_trained.update(self._trainer.model.modules())
             _keep_low_bits_in_own_saving()
-
-
-def _describe(trainer: Any) -> str:
-    optimizer = unwrap_optimizer(trainer.optimizer)
-    sums = trainer.halfstep_sums.nbytes / max(optimizer.memory_use().elements, 1)
-    size = optimizer.bytes_per_param() + sums
-    return f"{type(trainer).__name__} trains with {type(optimizer).__name__} in {size:.1f} bytes a parameter."
 
 
 @functools.cache

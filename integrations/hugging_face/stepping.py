@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from tqdm import tqdm
 from transformers import Trainer, TrainerCallback
 
 from halfstep.comm.reducer import GradReducer
@@ -91,6 +93,8 @@ class StepCallback(TrainerCallback):
         outside = replicas.outside_model(self._trainer)
         self._reducer = GradReducer(outside) if outside else None
         self._watcher = SpikeWatcher(self._trainer.model, optimizer) if state.is_world_process_zero else None
+        if state.is_world_process_zero:
+            tqdm.write(_describe(self._trainer, optimizer), file=sys.stderr)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         if self._reducer is not None:
@@ -106,6 +110,12 @@ class StepCallback(TrainerCallback):
                 logger.warning(report)
         if skipped:
             optimizer.zero_grad()  # the Trainer clears only the model's, and one bad gradient would skip every step
+
+
+def _describe(trainer: Any, optimizer: FusedOptimizer) -> str:
+    sums = trainer.halfstep_sums.nbytes / max(optimizer.memory_use().elements, 1)
+    size = optimizer.bytes_per_param() + sums
+    return f"halfstep: {type(trainer).__name__} trains with {type(optimizer).__name__} in {size:.1f} bytes a parameter."
 
 
 def _use_gradients_mode(trainer: Any) -> None:

@@ -115,7 +115,7 @@ def _describe(answer: dict[str, Any], plan: MemoryPlan) -> Iterator[str]:
     for place, lines in (answer["paste"] or {}).items():
         launch = f", under torchrun --nproc-per-node={answer['gpus']}" if answer["gpus"] > 1 else ""
         loss = ", which must compute the loss in chunks" if (place, answer["loss"]) == ("loop", "chunked") else ""
-        yield f"\n{_PLACES[place]}{loss}{launch}. Load `model` in bf16, and add your learning rate and clipping:"
+        yield f"\n{_PLACES[place]}{loss}{launch}. Load `model` as it was saved, and add your rate and clipping:"
         yield textwrap.indent(lines, "  ")
 
 
@@ -124,7 +124,7 @@ def _advice(answer: dict[str, Any]) -> dict[str, str]:
     smaller = "Lower --batch-size or --sequence-length."
     return {
         "activations": smaller if answer["checkpointing"] else "Try --checkpointing.",
-        "logits": smaller if answer["loss"] == "chunked" else "TRL's trainers need far less. Try --loss chunked.",
+        "logits": smaller if answer["loss"] == "chunked" else "If you use TRL, plan with --loss chunked.",
         "gradients": "Try --freeze for the embeddings and the output layer, or a row that frees gradients.",
     }
 

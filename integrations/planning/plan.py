@@ -30,7 +30,7 @@ _ADVICE = {
     "gradients": "Freeze the output layer, or let backward free each gradient.",
     "activations": "Checkpoint them, or take a smaller batch.",
     "logits": "A chunked loss, such as TRL's, needs a small share of that.",
-    "gathered": "Those are the embeddings, the output layer and the layers in use, which no setting makes smaller.",
+    "gathered": "Those are the weights now on the GPU: the embeddings, the output layer and the layers in use.",
 }
 
 
@@ -85,7 +85,7 @@ class MemoryPlan(list[PlannedSetting]):
             _column("GPU", [format_size(row.device_bytes) for row in self], ">"),
             _column("host", [format_size(row.host_bytes) if row.host_bytes else "-" for row in self], ">"),
             _column("fits", ["yes" if row.fits else "no" for row in self]),
-            _column("the price", [row.gives_up for row in self]),
+            _column("you give up", [row.gives_up for row in self]),
         ]
         return "\n".join("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
 

@@ -57,6 +57,7 @@ def _loop(model: Any, row: PlannedSetting, job: Job, optimizer: str, ranks: int)
 
 
 def _trainer(row: PlannedSetting, job: Job, optimizer: str, batches: int, ranks: int) -> Iterator[str]:
+    yield "from halfstep.integrations.hugging_face import use_halfstep"
     arguments: dict[str, Any] = {"per_device_train_batch_size": job.size, "gradient_checkpointing": job.checkpointing}
     options = {"dtype": "bf16", **row.options}
     if batches > 1:

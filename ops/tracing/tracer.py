@@ -107,6 +107,8 @@ class Trace:
             raise
         except Exception as error:
             reason = error if isinstance(error, UnsupportedError) else f"{type(error).__name__}: {error}"
+            if isinstance(error, AttributeError) and isinstance(error.obj, Hyper):
+                reason = f"`h` has no attribute {error.name!r}; list it among the rule's hyperparameters"
             raise KernelError(f"The rule cannot become a kernel. {_place_of(error, function)}: {reason}.") from None
 
 

@@ -69,7 +69,10 @@ def current_backward() -> int | None:
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Calls it when the current backward pass ends. If that fails, the callback is dropped instead."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    # Autograd's thread may keep a finished pass for a while. If that held the last reference to an optimizer, the
+    # thread would free its tensors while Python exits, which aborts the process.
+    waiting = [callback]
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: waiting.pop()())
 
 
 def is_outermost_pass() -> bool:

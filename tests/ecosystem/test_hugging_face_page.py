@@ -40,8 +40,9 @@ def assert_tuned(weights, given, lr):
 
 
 @pytest.mark.integration
-def test_the_trainer_recipe(given):
+def test_the_trainer_recipe(given, capsys):
     trainer = follow("Fine-tuning with Hugging Face", **given)["trainer"]
+    assert "halfstep: Trainer trains with AdamW in 7." in capsys.readouterr().err
     assert trainer.optimizer.optimizer.backend in ("cpu", "cuda")
     assert_tuned(tiny.load("tuned").state_dict(), given, 5e-5)
 

@@ -150,7 +150,7 @@ def test_a_script_trains_with_the_settings_and_its_own_save_has_every_bit(base, 
     printed = capsys.readouterr()
     assert printed.out.count("own train ['--set', '-m', '--', 'x']") == 2
     assert "moments ['fp32', 'bf16', 'fp32']" in printed.out
-    assert printed.err.count("halfstep-run: Own trains with AdamW in 12.3 bytes a parameter.") == 2
+    assert printed.err.count("halfstep: Own trains with AdamW in 12.3 bytes a parameter.") == 2
     assert tiny.load("out/checkpoint-2").dtype == torch.bfloat16
     saved = tiny.load("saved").lm_head.state_dict()
     assert_has_low_bits(saved)
@@ -201,7 +201,7 @@ def test_trls_sft_script_with_a_config_file(base, tmp_path):
     _, *arguments = shlex.split(recipe("Without writing Python"))
     environment = {"PYTHONPATH": Path(halfstep.__file__).parents[1], "HF_HOME": tmp_path / "cache"}
     output = run(sys.executable, "-m", "halfstep.run", *arguments, cwd=tmp_path, **environment)
-    assert re.search(r"halfstep-run: SFTTrainer trains with AdamW in 7\.\d bytes a parameter\.\n", output)
+    assert re.search(r"halfstep: SFTTrainer trains with AdamW in 7\.\d bytes a parameter\.\n", output)
     moved = tiny.load("tuned").model.norm.weight - base["model.norm.weight"]
     assert 1e-5 < moved.abs().max() < 1e-4  # far less than bf16 could hold
 
