@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import compress
+from typing import Any
 
 from torch import Tensor
 
@@ -39,5 +40,5 @@ class Watch:
     def _tensors(self) -> list[Tensor]:
         states = [lookup() or {} for lookup in self._lookups]
         # `dict.get` does not wait for the copies of offloaded state.
-        tensors = [*self._params, *map(dict.get, map(states.__getitem__, self._owners), self._keys)]
+        tensors: list[Any] = [*self._params, *map(dict.get, map(states.__getitem__, self._owners), self._keys)]
         return local_parts(tensors) if self._any_sharded else tensors

@@ -65,7 +65,7 @@ class Recipe:
         gradient = gradient or plain_gradient(param.dtype)
         if self.rule.row_state and _cuts_rows(param):
             raise ConfigError("State for each row needs parameters that are sharded along their first dimension only.")
-        factored = self.rule.factoring and _factored_format(self.rule.factoring, param)
+        factored = _factored_format(self.rule.factoring, param) if self.rule.factoring else None
         return _storage(self.rule, self, gradient, param.dtype, param.device.type == "xla", can_scale(param), factored)
 
     def offloads(self, param: Tensor, on_gpu: bool = False) -> bool:
