@@ -108,7 +108,7 @@ def test_a_model_that_was_trained_in_fp32_is_narrowed(pretrained, tmp_path):
 
 
 def test_a_plain_module_is_exported(tmp_path):
-    trainer = use(make_trainer(runs.Regression(), tmp_path, runs.samples()), dtype="fp16")
+    trainer = use(make_trainer(runs.Regression(), tmp_path, runs.samples()), dtype="bf16", weights="master")
     trainer.train()
     tiny.assert_same_weights(torch.load(export(tmp_path, tmp_path / "weights.pt")), full_weights(trainer))
 

@@ -99,7 +99,7 @@ def test_it_names_the_largest_part_even_if_nothing_fits_and_its_advice_helps(run
     config = {**LLAMA, "hidden_size": 64, "num_hidden_layers": 1, "vocab_size": 150_000}
     flags = "--memory 8GB --sequence-length 8192"
     text = run(flags, config)
-    assert "Nothing fits" in text and "logits 14.7 GB" in text and "Try --loss chunked" in text
+    assert "Nothing fits" in text and "logits 14.7 GB" in text and "plan with --loss chunked" in text
     assert "SFTTrainer" in run(f"{flags} --loss chunked", config)
 
 

@@ -306,6 +306,7 @@ def test_what_cannot_work_is_refused_before_anything_changes(arguments, options,
     with pytest.raises(halfstep.ConfigError, match=message):
         use(trainer, dtype="bf16", **options)
     assert trainer.model.layers[0].weight.dtype == torch.float32
+    trainer.args.fp16_full_eval = False  # which is refused for an fp32 model too
     with pytest.raises(halfstep.ConfigError, match="already been called"):
         use(use(trainer, "adamw"))
 
