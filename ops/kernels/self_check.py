@@ -209,7 +209,7 @@ def _scratch_slot(
             continue
         value = 0.1 * _wave(grid if form.scaled else shape, phase)
         state[form.key], state[form.scale_key] = form.encode(value * value + 1e-3 if form.squared else value)
-        if storage.factored and form in storage.relative:
+        if storage.factored and rule.factoring and rule.factoring.floored and form in storage.relative:
             state[form.scale_key][::2] *= -1  # relative to the floor
     state.update({rows.name: torch.zeros(rows.shape(shape), device=_CPU) for rows in storage.row_state})
     own = "plain" if how == "strided" and storage.contiguous else how

@@ -29,4 +29,5 @@ def test_offloaded_state_goes_on(layout, virtual_gpus, tmp_path_factory, monkeyp
     monkeypatch.setattr(optimizer, "rule", lambda group: unfloored)
     error = (train_offloaded(optimizer, second.AFTER) - expected["later"]).abs().sum()
     assert error < 0.03 * (expected["later"] - expected["saved"]).abs().sum()
+    assert optimizer.backend == "cuda"
     assert all(entry["exp_avg"].is_pinned() for entry in optimizer.state.values())
