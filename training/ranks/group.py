@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -17,6 +18,8 @@ from halfstep.ops.errors import KernelError
 T = TypeVar("T")
 ErrorT = TypeVar("ErrorT", bound=BaseException)
 
+_SECONDS_FOR_GLOO = 0.25
+
 
 @contextmanager
 def process_group() -> Iterator[None]:
@@ -26,9 +29,14 @@ def process_group() -> Iterator[None]:
         return
     # Host-side agreements always travel by gloo, so that they never wait for a GPU.
     dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo")
-    yield
-    # Not after an error: under NCCL this waits for the other ranks, and the error would never be printed.
-    dist.destroy_process_group()
+    try:
+        yield
+        # Not after an error: under NCCL this waits for the other ranks, and the error would never be printed.
+        dist.destroy_process_group()
+    finally:
+        # A thread of gloo frees the last collective's tensors, and nothing can wait for it. If it asks for the GIL
+        # only once Python is exiting, the process aborts.
+        time.sleep(_SECONDS_FOR_GLOO)
 
 
 def is_distributed() -> bool:
