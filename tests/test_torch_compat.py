@@ -133,9 +133,9 @@ def test_hooks_wrappers_and_collectives_are_what_streaming_needs():
         __torch_dispatch__ = classmethod(lambda *_: None)
 
     leaf = torch.ones(2, 3, requires_grad=True)
-    assert not compat.has_accumulation_hooks(leaf)
+    assert not compat.accumulation_hooks(leaf)
     leaf.register_post_accumulate_grad_hook(print)
-    assert compat.has_accumulation_hooks(leaf) and compat.wrapper_tensor(Hollow, leaf).shape == (2, 3)
+    assert compat.accumulation_hooks(leaf) and compat.wrapper_tensor(Hollow, leaf).shape == (2, 3)
     assert compat.default_reduce_scatter().allocate((2,), dtype=torch.int8, device="cpu").shape == (2,)
     assert compat.finished_work([leaf]).wait()
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from halfstep.integrations.planning.tracing import Stretch
 from halfstep.integrations.streaming.units import find_layers, separable
 from halfstep.optimizers.gradients.accounting import MemoryUse
-
-_QUEUED_SHARE = 24  # the step on the host may fall behind backward by one part in so many
+from halfstep.optimizers.gradients.hooks import WORKER_BACKLOG
 
 
 class Moving(NamedTuple):
@@ -64,7 +63,7 @@ def streamed_host_bytes(layout: Layout, use: MemoryUse, ranks: int) -> int:
     if use.bucket:
         layers = list(map(_pinned, layout.layers))
         # Beside the queue, one layer's gradients are being copied, and another's are being used.
-        in_flight = _pinned(layout.root) + sum(layers) // _QUEUED_SHARE + 2 * max(layers) + use.bucket
+        in_flight = _pinned(layout.root) + sum(layers) // WORKER_BACKLOG + 2 * max(layers) + use.bucket
     lasting = layout.weights + use.state + use.gradients
     return (lasting + in_flight + use.scratch + 2 * layout.largest_tensor) // ranks
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from halfstep.torch_compat import (
+    accumulation_hooks,
     default_reduce_scatter,
-    has_accumulation_hooks,
     tree_map_only,
     wrapper_tensor,
 )
@@ -22,7 +22,7 @@ def copy_without_waiting(unit: Any) -> None:
     def allocate(size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         buffer = torch.empty(*size, dtype=dtype, device=device)
         # Gradients that no hook takes stay until the step. Pinned, each would be rounded up to a power of two.
-        return buffer.as_subclass(_Reduced) if any(map(has_accumulation_hooks, unit.parameters())) else buffer
+        return buffer.as_subclass(_Reduced) if any(map(accumulation_hooks, unit.parameters())) else buffer
 
     collective = default_reduce_scatter()
     collective.allocate = allocate

@@ -25,7 +25,7 @@ from halfstep.torch_compat import current_backward
 _BUCKETS = 32
 _SMALLEST_BUCKET = 1 << 17
 _LARGEST_BUCKET = 1 << 25
-_WORKER_BACKLOG = 24  # the worker may fall behind by this share
+WORKER_BACKLOG = 24  # the worker may fall behind by this share
 
 
 class HookedGradients(GradientMode, ABC):
@@ -246,7 +246,7 @@ class HookedGradients(GradientMode, ABC):
         for gone in self._handles.keys() - self._by_id.keys():
             self._handles.pop(gone).remove()
         self._buckets = list(buckets.values())
-        self._backlog = sum(place.elements for place in self.places) // _WORKER_BACKLOG
+        self._backlog = sum(place.elements for place in self.places) // WORKER_BACKLOG
         for bucket in self._buckets:
             whole = max(bucket.capacity, 1)
             bucket.capacity = min(max(whole // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)

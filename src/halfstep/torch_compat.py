@@ -170,10 +170,6 @@ def replace_conversion(model: nn.Module, conversion: Callable[..., nn.Module]) -
     vars(model)["_apply"] = lambda fn, recurse=True: conversion(original, fn, recurse)
 
 
-def has_accumulation_hooks(param: Tensor) -> bool:
-    return bool(param._post_accumulate_grad_hooks)
-
-
 def wrapper_tensor(cls: type[Tensor], like: Tensor) -> Any:
     """A tensor of a subclass with `__torch_dispatch__`, which has the shape of `like` and no memory."""
     return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=like.device)

@@ -157,7 +157,7 @@ def test_an_error_on_the_workers_thread_surfaces_in_step_and_ctrl_c_does_not_wai
         may_fail.wait(60)
         raise MemoryError("on the worker")
 
-    with mock.patch.object(phases, "update", fail), mock.patch.object(hooks, "_WORKER_BACKLOG", 1):
+    with mock.patch.object(phases, "update", fail), mock.patch.object(hooks, "WORKER_BACKLOG", 1):
         optimizer.gradients = gradients
         model(noise((4, WIDTH), 0, torch.bfloat16).cuda()).sum().backward()
         threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
